@@ -1,0 +1,1 @@
+"""Op definitions, backends and the dispatcher between them. Knows no particular op or backend."""

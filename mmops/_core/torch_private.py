@@ -1,0 +1,39 @@
+"""Every use of torch's private API in the dispatcher. `tests/core/test_torch_private.py` guards each."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+_Key = torch._C.DispatchKey
+AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS", "AutocastPrivateUse1")
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor only stands for one, as under `torch.compile` and `torch.export`."""
+    return type(tensor) is not torch.Tensor and is_fake(tensor)
+
+
+def below_autograd() -> Any:
+    """Return a context in which dispatch skips autograd."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def without_key(name: str) -> Any:
+    """Return a context in which dispatch skips the named key."""
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(getattr(_Key, name)))
+
+
+@contextlib.contextmanager
+def autograd_below_an_op() -> Iterator[None]:
+    """Record gradients inside an op's kernel, where torch has switched autograd off."""
+    keys = (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView)
+    with contextlib.ExitStack() as stack:
+        for key in keys:
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.enable_grad())
+        yield

@@ -1,0 +1,1 @@
+"""The built-in backends. Each subpackage has a `backend`, which the registry finds by itself."""
