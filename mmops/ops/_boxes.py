@@ -1,0 +1,34 @@
+"""What the ops that suppress boxes share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmops.ops._checks import as_float, as_int, check_tensor
+
+
+def from_numpy(value: Any) -> Any:
+    """Return an array as a tensor, copied so that any strides and read-only memory work."""
+    return torch.from_numpy(np.array(value, order="C")) if isinstance(value, np.ndarray) else value
+
+
+def check_boxes_and_scores(boxes: Tensor, scores: Tensor, columns: int = 4, name: str = "boxes") -> None:
+    check_tensor(name, boxes, ("N", columns))
+    check_tensor("scores", scores, (boxes.shape[0],), beside=boxes)
+
+
+def as_iou_threshold(iou_threshold: Any) -> float:
+    return as_float("iou_threshold", iou_threshold, 0.0)
+
+
+def as_box_offset(offset: Any) -> int:
+    return as_int("offset", offset, 0, 1)
+
+
+def detections(boxes: Tensor, scores: Tensor, kept: Tensor) -> Tensor:
+    """Return the kept boxes, each with its score appended."""
+    return torch.cat([boxes.index_select(0, kept), scores.index_select(0, kept).unsqueeze(1)], dim=1)

@@ -1,0 +1,180 @@
+"""Non-maximum suppression of axis-aligned boxes, alone or class by class."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmops._core.arguments import Output, coordinate, index
+from mmops._core.backend import Kernel
+from mmops._core.tensor_op import TensorOp
+from mmops.ops import _boxes
+from mmops.ops._checks import FLOAT_DTYPES, INTEGER_DTYPES, as_bool, as_choice, as_float, as_int, check_tensor
+
+__all__ = ["batched_nms", "nms"]
+
+_OPTIONS = "float iou_threshold, int offset, float score_threshold, int max_num"
+_KEPT = Output("?", like=torch.int64)
+
+
+def _class_by_class(kernel: Kernel) -> Kernel:
+    """Make a `batched_nms` kernel from an `nms` kernel, so that a backend need write only that."""
+
+    def run(boxes: Tensor, scores: Tensor, idxs: Tensor, *options: Any) -> Tensor:
+        classes = [(idxs == label).nonzero().squeeze(1) for label in idxs.unique()]
+        kept = (
+            torch.cat([rows[kernel(boxes[rows], scores[rows], *options)] for rows in classes]).sort().values
+        )
+        kept = kept[scores[kept].argsort(descending=True, stable=True)]
+        max_num = options[-1]
+        return kept[:max_num] if max_num > 0 else kept
+
+    def unsupported(boxes: Tensor, scores: Tensor, idxs: Tensor, *options: Any) -> str | None:
+        return kernel.unsupported(boxes, scores, *options) if kernel.unsupported else None
+
+    return dataclasses.replace(kernel, function=run, unsupported=unsupported)
+
+
+_nms = TensorOp(
+    "nms",
+    tensors=[coordinate("boxes", "??"), coordinate("scores", "?")],
+    options=_OPTIONS,
+    output=_KEPT,
+    shape=lambda *_: (None,),
+)
+_batched_nms = TensorOp(
+    "batched_nms",
+    family="nms",
+    tensors=[coordinate("boxes", "??"), coordinate("scores", "?"), index("idxs", "?")],
+    options=_OPTIONS,
+    output=_KEPT,
+    shape=lambda *_: (None,),
+    derived_from=("nms", _class_by_class),
+)
+
+
+def _options(
+    iou_threshold: float, offset: int = 0, score_threshold: float = 0, max_num: int = -1
+) -> tuple[float, int, float, int]:
+    return (
+        _boxes.as_iou_threshold(iou_threshold),
+        _boxes.as_box_offset(offset),
+        as_float("score_threshold", score_threshold),
+        as_int("max_num", max_num),
+    )
+
+
+@_nms.function
+def nms(
+    boxes: Any,
+    scores: Any,
+    iou_threshold: float,
+    offset: int = 0,
+    score_threshold: float = 0,
+    max_num: int = -1,
+) -> tuple[Any, Any]:
+    """Keep each box that no kept box with a higher score overlaps by more than `iou_threshold`.
+
+    Of equal scores the lower index goes first. A box with a NaN or infinite corner overlaps nothing.
+
+    Args:
+        boxes: `(N, 4)`: x1, y1, x2, y2. A tensor or a NumPy array.
+        scores: `(N,)`.
+        iou_threshold: Suppress where the IoU is greater than this.
+        offset: 0 or 1, added to each width and height.
+        score_threshold: If positive, first drop the boxes whose score is not greater.
+        max_num: If positive, keep at most so many.
+
+    Returns:
+        The kept boxes with their scores appended, `(M, 5)`, by falling score, and their int64 indices.
+        Both are NumPy arrays if `boxes` is one.
+    """
+    as_numpy = isinstance(boxes, np.ndarray)
+    boxes, scores = _boxes.from_numpy(boxes), _boxes.from_numpy(scores)
+    _boxes.check_boxes_and_scores(boxes, scores)
+    kept = _nms(boxes, scores, *_options(iou_threshold, offset, score_threshold, max_num))
+    dets = _boxes.detections(boxes, scores, kept)
+    return (dets.numpy(force=True), kept.numpy()) if as_numpy else (dets, kept)
+
+
+# Takes boxes, scores, int64 labels or None, max_num, and the type's own options; returns as `nms` does.
+ClassWise = Callable[..., tuple[Tensor, Tensor]]
+_TYPES: dict[str, ClassWise] = {}
+
+
+def nms_type(name: str) -> Callable[[ClassWise], ClassWise]:
+    """Register how `batched_nms` runs the suppression that `nms_cfg["type"]` calls `name`."""
+    return lambda function: _TYPES.setdefault(name, function)
+
+
+@nms_type("nms")
+def _hard(
+    boxes: Tensor, scores: Tensor, labels: Tensor | None, max_num: int, **options: Any
+) -> tuple[Tensor, Tensor]:
+    known = ("iou_threshold", "offset", "score_threshold")
+    if "iou_threshold" not in options or any(key not in known for key in options):
+        raise ValueError(
+            f"nms_cfg of type 'nms' must have iou_threshold, and may have offset and score_threshold, "
+            f"got {', '.join(options) or 'none of them'}"
+        )
+    _boxes.check_boxes_and_scores(boxes, scores)
+    normalised = _options(max_num=max_num, **options)
+    kept = (
+        _nms(boxes, scores, *normalised)
+        if labels is None
+        else _batched_nms(boxes, scores, labels, *normalised)
+    )
+    return _boxes.detections(boxes, scores, kept), kept
+
+
+@_batched_nms.function
+def batched_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor,
+    nms_cfg: Mapping[str, Any] | None,
+    class_agnostic: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Suppress boxes within each class. Boxes of different classes never suppress each other.
+
+    Args:
+        boxes: `(N, 4)`; or what the type of suppression takes, such as `(N, 5)` for rotated boxes.
+        scores: `(N,)`.
+        idxs: `(N,)`, the class of each box. Any whole numbers.
+        nms_cfg: None only sorts by score. `type` names the suppression ("nms" by default), `max_num`
+            limits the result, `class_agnostic` overrides the argument, and `split_thr` is accepted and
+            has no effect. Other keys are options of the suppression. It is not changed.
+        class_agnostic: Treat all boxes as one class.
+
+    Returns:
+        The kept boxes with their scores appended, by falling score, and their int64 indices.
+    """
+    check_tensor("boxes", boxes, ("N", "columns"))
+    check_tensor("scores", scores, (boxes.shape[0],), beside=boxes)
+    if nms_cfg is None:
+        order = scores.argsort(descending=True, stable=True)
+        return _boxes.detections(boxes, scores, order), order
+    if not isinstance(nms_cfg, Mapping):
+        raise TypeError(f"nms_cfg must be a dict or None, got {type(nms_cfg).__name__}")
+    options = dict(nms_cfg)
+    options.pop("split_thr", None)
+    kind = options.pop("type", "nms")
+    suppress = _TYPES[as_choice("nms_cfg['type']", getattr(kind, "__name__", kind), list(_TYPES))]
+    max_num = as_int("max_num", options.pop("max_num", -1))
+    agnostic = as_bool("class_agnostic", options.pop("class_agnostic", class_agnostic))
+    return suppress(boxes, scores, None if agnostic else _as_labels(idxs, boxes), max_num, **options)
+
+
+def _as_labels(idxs: Tensor, boxes: Tensor) -> Tensor:
+    dtypes = (*INTEGER_DTYPES, torch.bool, *FLOAT_DTYPES)
+    check_tensor("idxs", idxs, (boxes.shape[0],), dtypes=dtypes, beside=boxes)
+    # Labels cut from a table of detections are floats. Equal values have equal bits, once -0 is 0.
+    if idxs.is_floating_point():
+        wide = idxs.detach().to(torch.promote_types(idxs.dtype, torch.float32)) + 0.0
+        idxs = wide.view(torch.int64 if wide.dtype == torch.float64 else torch.int32)
+    return idxs.long()
