@@ -1,0 +1,232 @@
+"""The generic checks that every op must pass on every backend."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmops._core.dispatch import use_backend
+from mmops._core.errors import NoKernelError
+from mmops._core.op import Op
+from mmops._core.registry import REFERENCE
+from mmops._core.tensor_op import TensorOp
+from mmops.testing import calls
+from mmops.testing.closeness import assert_close
+from mmops.testing.sample import Make, Sample, inputs_of
+
+
+class NotProvided(Exception):
+    """The backend has no kernel for a check, or its hardware is absent. The message says which."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a check runs: an op on a backend, for one device and dtype."""
+
+    op: Op
+    backend: str
+    device: torch.device
+    dtype: torch.dtype
+
+    def samples(self) -> dict[str, Sample]:
+        return inputs_of(self.op.name).build_samples(Make(self.device, self.dtype))
+
+    def run(self, sample: Sample, *restride: calls.Restride) -> calls.Outcome:
+        return calls.run(self.op, self.backend, sample, *restride)
+
+    def for_samples(self, check: Callable[[Sample], None], limit: int | None = None) -> None:
+        """Check the first `limit` samples that the backend serves, naming the one that fails."""
+        served, refusal = 0, ""
+        for sample in self.samples().values():
+            try:
+                check(sample)
+            except NoKernelError as error:
+                refusal = refusal or str(error).splitlines()[1].strip()
+                continue
+            except Exception as error:
+                raise AssertionError(f"sample {sample.name!r}: {error}") from error
+            with contextlib.suppress(ValueError):
+                served += not self.op.is_trivial(self.op.normalise(*sample.args, **sample.kwargs))
+            if served == limit:
+                break
+        if not served:
+            raise NotProvided(refusal or "no sample reaches a kernel")
+
+
+@functools.cache
+def _reference_outcome(op: Op, dtype: torch.dtype, name: str) -> calls.Outcome:
+    sample = inputs_of(op.name).build_samples(Make("cpu", dtype, widen=True))[name]
+    return calls.run(op, REFERENCE, sample)
+
+
+def _assert_same(actual: calls.Outcome, expected: calls.Outcome, **options: Any) -> None:
+    assert_close(actual.result, expected.result, msg=lambda text: f"result: {text}", **options)
+    assert_close(actual.gradients, expected.gradients, msg=lambda text: f"gradient: {text}", **options)
+
+
+@contextlib.contextmanager
+def _raises(error_type: type[Exception], pattern: str) -> Iterator[None]:
+    try:
+        yield
+    except error_type as error:
+        if not re.search(pattern, str(error)):
+            raise AssertionError(f"expected a message with {pattern!r}, got {str(error)!r}") from error
+    else:
+        raise AssertionError(f"expected {error_type.__name__} with {pattern!r}, but nothing was raised")
+
+
+def values(subject: Subject) -> None:
+    """Results and gradients are those of `reference` on float64 features, and no input changes."""
+
+    def check(sample: Sample) -> None:
+        if sample.host_raises and subject.device.type == "cpu":
+            with _raises(ValueError, sample.host_raises):
+                subject.run(sample)
+            return
+        inputs = calls.tensors_in((sample.args, sample.kwargs))
+        before = [tensor.clone() for tensor in inputs]
+        outcome = subject.run(sample)
+        assert_close(inputs, before, rtol=0, atol=0, msg=lambda text: f"an input changed: {text}")
+        if sample.expected is not None:
+            assert_close(outcome.result, sample.expected, check_dtype=False)
+        if not sample.host_raises:
+            expected = _reference_outcome(subject.op, subject.dtype, sample.same_as or sample.name)
+            _assert_same(outcome, expected, check_dtype=False)
+
+    subject.for_samples(check)
+
+
+def strides(subject: Subject) -> None:
+    """Inputs and upstream gradients with any strides give what contiguous copies give."""
+
+    def check(sample: Sample) -> None:
+        if sample.host_raises:
+            return
+        plain = subject.run(sample)
+        for restride in (calls.channels_last, calls.reversed_strides, calls.with_gaps):
+            _assert_same(subject.run(sample, restride), plain)
+        copied = subject.run(sample, lambda tensor: calls.expanded(tensor).contiguous())
+        _assert_same(subject.run(sample, calls.expanded), copied)
+
+    subject.for_samples(check, limit=2 if subject.dtype == torch.float32 else 1)
+
+
+def gradcheck(subject: Subject) -> None:
+    """Gradients agree with finite differences."""
+
+    def check(sample: Sample) -> None:
+        if not sample.smooth or sample.host_raises or sample.same_as:
+            return
+        candidates = calls.differentiable_inputs(subject.op, sample).values()
+        inputs = {
+            id(each): each.requires_grad_()
+            for each in candidates
+            if each.dtype == torch.float64 and each.numel()
+        }
+
+        def function(*tensors: Tensor) -> tuple[Tensor, ...]:
+            given = dict(zip(inputs, tensors, strict=True))
+            call = calls.restrided(sample, lambda tensor: given.get(id(tensor), tensor))
+            with use_backend(subject.backend):
+                return tuple(calls.tensors_in(subject.op.public(*call.args, **call.kwargs)))
+
+        if inputs:
+            leaves = tuple(inputs.values())
+            torch.autograd.gradcheck(
+                function, leaves, fast_mode=True, nondet_tol=1e-9, check_undefined_grad=False
+            )
+
+    # The other backends' gradients are compared with the reference's on every sample.
+    subject.for_samples(check, limit=None if subject.backend == REFERENCE else 1)
+
+
+def determinism(subject: Subject) -> None:
+    """Under `torch.use_deterministic_algorithms`, two runs are right and agree in every bit."""
+
+    def check(sample: Sample) -> None:
+        if not sample.host_raises:
+            first = subject.run(sample)
+            _assert_same(subject.run(sample), first, rtol=0, atol=0)
+            _assert_same(first, _reference_outcome(subject.op, subject.dtype, sample.name), check_dtype=False)
+
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        subject.for_samples(check, limit=2)
+    finally:
+        torch.use_deterministic_algorithms(was_on)
+
+
+def autocast(subject: Subject) -> None:
+    """Autocast changes features as the op defines, and nothing inside its kernels."""
+    op = subject.op
+    assert isinstance(op, TensorOp)
+    half = torch.bfloat16 if subject.device.type == "cpu" else torch.float16
+    dtype = {"keep": subject.dtype, "lower": half, "float32": torch.float32}[op.autocast]
+
+    def check(sample: Sample) -> None:
+        args = op.normalise(*sample.args, **sample.kwargs)
+        features = {
+            at for at, spec in enumerate(op.tensors) if spec.role == "feature" and args[at] is not None
+        }
+        with use_backend(subject.backend):
+            expected = op(*(each.to(dtype) if at in features else each for at, each in enumerate(args)))
+            with torch.autocast(subject.device.type, half):
+                assert_close(op(*args), expected)
+
+    subject.for_samples(check, limit=1)
+
+
+def opcheck(subject: Subject) -> None:
+    """The schema, autograd registration and fake kernel pass `torch.library.opcheck`."""
+    op = subject.op
+    assert isinstance(op, TensorOp)
+
+    def check(sample: Sample) -> None:
+        for restride in (torch.clone, calls.channels_last):
+            call = calls.restrided(sample, restride)
+            for tensor in calls.differentiable_inputs(op, call).values():
+                tensor.requires_grad_()
+            args = (*op.normalise(*call.args, **call.kwargs), subject.backend)
+            op.overload(*args)  # A refusal must come as itself, not wrapped by opcheck.
+            # Tracing is slow and the same for every backend, so only the reference is traced.
+            traced = subject.backend == REFERENCE and subject.device.type == "cpu" and restride is torch.clone
+            tests = ["test_schema", "test_faketensor"]
+            tests += ["test_autograd_registration", "test_aot_dispatch_dynamic"] * traced
+            torch.library.opcheck(op.overload, args, test_utils=tests)
+
+    subject.for_samples(check, limit=1)
+
+
+def errors(subject: Subject) -> None:
+    """Each error input raises its error."""
+    make = Make(subject.device, subject.dtype)
+    for error in (each for builder in inputs_of(subject.op.name).errors for each in builder(make)):
+        try:
+            with _raises(error.error, error.match), use_backend(subject.backend):
+                subject.op.public(*error.args, **error.kwargs)
+        except Exception as failure:
+            raise AssertionError(f"error input {error.name!r}: {failure}") from failure
+
+
+def checks_for(op: Op, dtype: torch.dtype) -> list[Callable[[Subject], None]]:
+    """Return the checks that apply. Those that no dtype bears on run for the op's first alone."""
+    is_first = dtype == inputs_of(op.name).dtypes[0]
+    has_gradient = dtype.is_floating_point and (not op.tensors or any(spec.grad for spec in op.tensors))
+    applies = {
+        values: True,
+        strides: True,
+        gradcheck: has_gradient and dtype == torch.float64,
+        determinism: is_first,
+        autocast: isinstance(op, TensorOp) and dtype in (torch.float32, torch.float16),
+        opcheck: isinstance(op, TensorOp) and is_first,
+        errors: is_first,
+    }
+    return [check for check, applied in applies.items() if applied]

@@ -1,0 +1,1 @@
+"""Named samples and error inputs, in one module for each op family."""
