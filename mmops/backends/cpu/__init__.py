@@ -1,0 +1,12 @@
+"""Numba kernels. A module whose name starts with an underscore holds steps that kernels share."""
+
+import importlib.util
+
+from mmops import Backend
+
+
+def _unavailable() -> str | None:
+    return None if importlib.util.find_spec("numba") else "numba is not installed"
+
+
+backend = Backend("cpu", device_type="cpu", kernels=__name__, unavailable=_unavailable)

@@ -1,0 +1,50 @@
+"""Handing tensors to kernels, and allocating for them."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from numba.core.codegen import get_host_cpu_features
+from torch import Tensor
+
+Array = Any  # A NumPy array, in Python or in a kernel.
+
+WIDE_DTYPES = (torch.float32, torch.float64)
+_CONVERTS_FLOAT16 = "+f16c" in get_host_cpu_features() or platform.machine().lower() in ("arm64", "aarch64")
+# For kernels that reach their features through `_simd` alone. Otherwise the dispatcher widens a copy.
+ALL_DTYPES = (*WIDE_DTYPES, torch.bfloat16, *[torch.float16] * _CONVERTS_FLOAT16)
+
+# Numba has no half floats, so they travel as these integers, which `_simd` converts on load and store.
+_HALF_AS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
+_HUGE_PAGE = 2 << 20
+
+
+def flat(tensor: Tensor) -> Array:
+    """View a contiguous or `channels_last` tensor as a 1-D array, in the order of its memory."""
+    if tensor.dtype in _HALF_AS:
+        tensor = tensor.detach().view(_HALF_AS[tensor.dtype])
+    return tensor.numpy(force=True).ravel("K")
+
+
+def summed_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype is torch.float64 else torch.float32
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
+    """Allocate on the host. Faulting in small pages would take longer than most kernels run."""
+    memory_format = torch.channels_last if channels_last else torch.contiguous_format
+    tensor = torch.empty(shape, dtype=dtype, memory_format=memory_format, device="cpu")
+    if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        length = tensor.data_ptr() + tensor.nbytes - start
+        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+if hasattr(mmap, "MADV_HUGEPAGE"):
+    _madvise = ctypes.CDLL(None).madvise
