@@ -1,0 +1,1 @@
+"""Benchmarks of each op beside its peers. `mmops bench` runs them."""

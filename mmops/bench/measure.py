@@ -1,0 +1,119 @@
+"""Timing a workload and measuring its memory."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import re
+import statistics
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from mmops.bench.workload import Call, Contest, Setup, Workload
+from mmops.testing.calls import tensors_in
+
+SCRATCH_ALLOWANCE_MB = 64
+_ROUNDS = 3
+
+
+@dataclass
+class Result:
+    """What was measured for one workload. Times are medians; None stands for not measured."""
+
+    name: str
+    target: float
+    ms: float = 0.0
+    peers_ms: dict[str, float] = field(default_factory=dict)
+    absent_peers: dict[str, str] = field(default_factory=dict)
+    ratio: float | None = None
+    limit: str | None = None
+    limit_ms: float | None = None
+    scratch_mb: float | None = None
+    max_scratch_mb: float | None = None
+    growth: float | None = None
+    max_growth: float | None = None
+
+
+def measure(workload: Workload, device: torch.device, seconds: float, growth: bool = False) -> Result:
+    """Compare the contenders' results, then time each for about `seconds`."""
+    result = Result(workload.name, workload.targets[device.type])
+    contest = _build(workload, Setup(device))
+    ours = contest.ours()
+    calls = {"mmops": contest.ours}
+    for name, peer in contest.peers.items():
+        try:
+            calls[name] = peer.prepare()
+        except ImportError as error:
+            result.absent_peers[name] = str(error)
+            continue
+        try:
+            contest.compare(calls[name](), peer.expects() if peer.expects else ours)
+        except AssertionError as error:
+            raise AssertionError(f"{workload.name}: {name} and mmops disagree: {error}") from error
+    del ours
+    if contest.limit:
+        result.limit, calls["limit"] = contest.limit
+    times = _median_ms(calls, device, seconds)
+    result.ms, result.limit_ms, result.peers_ms = times.pop("mmops"), times.pop("limit", None), times
+    result.ratio = min(times.values()) / result.ms if times else None
+    result.scratch_mb = scratch_mb(contest.ours, device)
+    result.max_scratch_mb = sum(each.nbytes for each in contest.inputs) / 1e6 + SCRATCH_ALLOWANCE_MB
+    if growth and workload.max_growth:
+        sizes = {"small": contest.ours, "large": _build(workload, Setup(device, scale=10)).ours}
+        times = _median_ms(sizes, device, seconds)
+        result.growth, result.max_growth = times["large"] / times["small"], workload.max_growth
+    return result
+
+
+def _build(workload: Workload, setup: Setup) -> Contest:
+    torch.manual_seed(0)
+    return workload.build(setup)
+
+
+def _median_ms(calls: dict[str, Call], device: torch.device, seconds: float) -> dict[str, float]:
+    """Let the contenders take turns, so that a change in the machine's speed reaches them all."""
+    synchronize = torch.get_device_module(device.type).synchronize
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for call in calls.values():
+        call()
+    for _ in range(_ROUNDS):
+        for name, call in calls.items():
+            end = deadline = None
+            while end is None or deadline is None or end < deadline:
+                synchronize(device)
+                start = time.perf_counter()
+                call()
+                synchronize(device)
+                end, deadline = time.perf_counter(), deadline or start + seconds / _ROUNDS
+                samples[name].append(end - start)
+    return {name: 1e3 * statistics.median(times) for name, times in samples.items()}
+
+
+def scratch_mb(call: Call, device: torch.device) -> float | None:
+    """Return the peak memory of a call beyond its results; None where the system does not tell."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before, results = torch.cuda.memory_allocated(device), call()
+        peak = torch.cuda.max_memory_allocated(device) - before
+    elif _reset_peak_resident():
+        before, results = _resident("VmRSS"), call()
+        peak = _resident("VmHWM") - before
+    else:
+        return None
+    return max(peak - sum(each.nbytes for each in tensors_in(results)), 0) / 1e6
+
+
+def _reset_peak_resident() -> bool:
+    with contextlib.suppress(OSError, AttributeError, TypeError):  # Only Linux with glibc can.
+        ctypes.CDLL(None).malloc_trim(0)
+        return Path("/proc/self/clear_refs").write_text("5") > 0
+    return False
+
+
+def _resident(name: str) -> int:
+    return 1024 * int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0])

@@ -1,0 +1,1 @@
+"""The workloads, in one module for each op family."""

@@ -1,0 +1,118 @@
+"""Time each op beside the other libraries that have it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import platform
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import mmops
+from mmops.cli import UsageError
+from mmops.cli._output import print_table, with_progress
+
+if TYPE_CHECKING:
+    from mmops.bench.measure import Result
+
+FORMAT_VERSION = 1
+_PACKAGES = ("torch", "numba", "triton", "torchvision", "onnxruntime", "shapely", "opencv-python")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help="ops or workloads (default: all)")
+    parser.add_argument("--device", default="cpu", type=str.lower)
+    parser.add_argument("--backend", help="pin this backend")
+    parser.add_argument("--threads", type=int, help="for every contender (default: torch's)")
+    parser.add_argument("--seconds", type=float, default=1.0, help="to time each contender for (default: 1)")
+    parser.add_argument("--growth", action="store_true", help="also time ten times the size")
+    parser.add_argument(
+        "--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or to stdout"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    from mmops.bench.measure import measure
+    from mmops.bench.workload import find_workloads
+    from mmops.testing import devices
+
+    present = {name: device for device in reversed(devices()) for name in (device.type, str(device))}
+    if options.device not in present:
+        raise UsageError(f"--device must be one of {', '.join(sorted(present))}, got {options.device!r}")
+    if options.threads is not None and options.threads < 1:
+        raise UsageError(f"--threads must be at least 1, got {options.threads}")
+    if not 0 <= options.seconds <= 3600:
+        raise UsageError(f"--seconds must be between 0 and 3600, got {options.seconds}")
+    if options.json and (Path(options.json).is_dir() or not Path(options.json).parent.is_dir()):
+        raise UsageError(f"--json must name a file in a folder that exists, got {options.json!r}")
+    device = present[options.device]
+    try:
+        workloads = find_workloads(options.names, device.type)
+        pin = mmops.use_backend(options.backend) if options.backend else contextlib.nullcontext()
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    if options.threads:
+        torch.set_num_threads(options.threads)
+
+    with pin:
+        running = with_progress(workloads, [each.name for each in workloads])
+        results = [measure(each, device, options.seconds, options.growth) for each in running]
+    report = _report(results, device, options.backend)
+    if options.json == "-":
+        json.dump(report, sys.stdout, indent=2)
+        return 0
+    if options.json:
+        Path(options.json).write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+    print(f"{report['hardware']}, {report['threads']} threads; median times in ms\n")
+    header = ["workload", "mmops", "peers", "ratio", "target", "limit", "scratch MB", "growth", "verdict"]
+    print_table(header, map(_row, results))
+    for name, reason in {name: why for each in results for name, why in each.absent_peers.items()}.items():
+        print(f"{name} was not timed ({reason}); the extra 'bench' installs it")
+    return 0
+
+
+def _report(results: list[Result], device: torch.device, backend: str | None) -> dict[str, Any]:
+    versions = {"mmops": mmops.__version__}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    host = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return {
+        "format": FORMAT_VERSION,
+        "device": device.type,
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else host,
+        "threads": torch.get_num_threads(),
+        "backend": backend,
+        "versions": versions,
+        "results": [dataclasses.asdict(each) for each in results],
+    }
+
+
+def _row(result: Result) -> list[str]:
+    missed = {
+        "speed": result.ratio is not None and result.ratio < result.target,
+        "memory": (result.scratch_mb or 0) > (result.max_scratch_mb or 0),
+        "growth": (result.growth or 0) > (result.max_growth or 0),
+    }
+    misses = ", ".join(name for name, is_missed in missed.items() if is_missed)
+    return [
+        result.name,
+        _figure(result.ms),
+        ", ".join(f"{name} {_figure(ms)}" for name, ms in result.peers_ms.items()) or "-",
+        f"{_figure(result.ratio)}x" if result.ratio else "-",
+        f"{result.target:.3g}x",
+        f"{result.limit} {_figure(result.limit_ms)}" if result.limit_ms else "-",
+        "-" if result.scratch_mb is None else f"{result.scratch_mb:.0f} of {result.max_scratch_mb:.0f}",
+        f"{result.growth:.1f}x of {result.max_growth:g}x" if result.growth else "-",
+        f"missed {misses}" if misses else "met" if result.ratio else "no peer",
+    ]
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
