@@ -35,11 +35,16 @@ def summed_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype is torch.float64 else torch.float32
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
-    """Allocate on the host. Faulting in small pages would take longer than most kernels run."""
+def empty(
+    shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False, sparse: bool = False
+) -> Tensor:
+    """Allocate on the host. Faulting in small pages would take longer than most kernels run.
+
+    `sparse` says that little of it will be written, so that clearing huge pages would be the slower.
+    """
     memory_format = torch.channels_last if channels_last else torch.contiguous_format
     tensor = torch.empty(shape, dtype=dtype, memory_format=memory_format, device="cpu")
-    if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if tensor.nbytes >= 2 * _HUGE_PAGE and not sparse and hasattr(mmap, "MADV_HUGEPAGE"):
         start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         length = tensor.data_ptr() + tensor.nbytes - start
         _madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)

@@ -126,7 +126,8 @@ def sample_clamped(pixels: Tensor, origin: Tensor, y: Tensor, x: Tensor, map_siz
 
 def _taps(position: Tensor, length: int, dtype: torch.dtype) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
     inside = (position >= -1) & (position <= length)
-    position = position.where(inside, 0).clamp(0, length - 1)
+    # On a pixel, the first too, the derivative is the one towards the next. `clamp` would give 0 there.
+    position = position.where(inside & (position >= 0), 0).clamp(max=length - 1)
     low = position.detach().long()
     fraction = (position - low).to(dtype)
     return [(low, 1 - fraction), ((low + 1).clamp(max=length - 1), fraction)], inside

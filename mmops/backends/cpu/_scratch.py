@@ -1,0 +1,49 @@
+"""Working memory for kernels: aligned for vectors, and much quicker to compile than `np.empty`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+
+from mmops.backends.cpu._simd import vector_of
+
+
+def _allocate(dtype: Any, *parameters: Any) -> Any:
+    array_type = types.Array(dtype, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        count, item = args[-1], context.get_data_type(dtype)
+        size = count.type(context.get_abi_sizeof(item))
+        memory = context.nrt.meminfo_alloc_aligned(builder, builder.mul(count, size), 64)
+        data = builder.bitcast(context.nrt.meminfo_data(builder, memory), item.as_pointer())
+        array = context.make_array(array_type)(context, builder)
+        return populate_array(array, data, [count], [size], size, memory)._getvalue()
+
+    return array_type(*parameters, types.intp), generate
+
+
+@intrinsic
+def scratch(typing_context: Any, like: Any, count: Any) -> Any:
+    """Allocate `count` floats of the type that the array `like` is summed in."""
+    return _allocate(vector_of(like).dtype, like)
+
+
+@intrinsic
+def indices(typing_context: Any, count: Any) -> Any:
+    """Allocate `count` int64."""
+    return _allocate(types.int64)
+
+
+@intrinsic
+def clear(typing_context: Any, array: Any) -> Any:
+    """Fill a contiguous array with zeros."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        fields = context.make_array(array)(context, builder, args[0])
+        cgutils.memset(builder, fields.data, builder.mul(fields.nitems, fields.itemsize), 0)
+
+    return types.none(array), generate

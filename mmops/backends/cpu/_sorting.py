@@ -1,0 +1,55 @@
+"""Stable radix sorts, several times as quick as comparison sorts for the sizes that NMS sees."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mmops.backends.cpu._jit import kernel
+from mmops.backends.cpu._memory import Array
+from mmops.backends.cpu._scratch import clear, indices
+
+
+def by_falling_score(scores: Array) -> Array:
+    """Return the order of `argsort(descending=True, stable=True)`: NaN first, and ties by index."""
+    order, keys = np.arange(len(scores)), np.empty(len(scores), np.int64)
+    _falling_keys(keys, scores, scores.view(f"i{scores.itemsize}"))
+    sort_by(order, keys)
+    return order
+
+
+@kernel
+def _falling_keys(keys: Array, scores: Array, bits: Array) -> None:
+    top = 8 * bits.itemsize - 1
+    largest = ~(-1 << top)
+    for at in range(len(keys)):
+        magnitude = bits[at] & largest
+        keys[at] = (
+            0 if scores[at] != scores[at] else largest + magnitude if scores[at] < 0 else largest - magnitude
+        )
+
+
+@kernel
+def sort_by(order: Array, keys: Array) -> None:
+    """Sort `order` in place, stably, by `keys[order]` read as unsigned."""
+    count, differing = len(order), 0
+    for at in range(count):
+        differing |= keys[order[at]] ^ keys[order[0]]
+    width = 11 if count > 2048 else 8
+    starts, digits, spare = indices(1 << width), indices(count), indices(count)
+    for shift in range(0, 64, width):
+        mask: Any = (1 << min(width, 64 - shift)) - 1
+        if (differing >> shift) & mask == 0:
+            continue
+        clear(starts)
+        for at in range(count):
+            spare[at] = order[at]
+            digits[at] = (keys[order[at]] >> shift) & mask
+            starts[digits[at]] += 1
+        start = 0
+        for digit in range(len(starts)):
+            starts[digit], start = start, start + starts[digit]
+        for at in range(count):
+            order[starts[digits[at]]] = spare[at]
+            starts[digits[at]] += 1

@@ -1,0 +1,41 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from mmops.backends.cpu import _averaging, _memory, _pooling, backend
+
+
+@backend.kernel("deform_roi_pool", dtypes=_memory.ALL_DTYPES, memory_format=_pooling.FORMATS)
+def deform_roi_pool(
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor | None,
+    output_size: Sequence[int],
+    scale: float,
+    ratio: int,
+    gamma: float,
+) -> Tensor:
+    return _averaging.forward(
+        input, rois, offset, _pooling.describe(input, output_size, scale, ratio, gamma=gamma)
+    )
+
+
+@deform_roi_pool.backward(deterministic=True)
+def deform_roi_pool_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor | None,
+    output_size: Sequence[int],
+    scale: float,
+    ratio: int,
+    gamma: float,
+    *,
+    needs_grad: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None]:
+    call = _pooling.describe(input, output_size, scale, ratio, gamma=gamma)
+    grad_offset = None
+    if needs_grad[1] and offset is not None:  # First, so that its copy of the input is freed in time.
+        grad_offset = _averaging.offset_gradient(grad_output, input, rois, offset, call)
+    grad_input = _averaging.input_gradient(grad_output, input, rois, offset, call) if needs_grad[0] else None
+    return grad_input, grad_offset
