@@ -26,7 +26,7 @@ def onnx_call(
         [describe(name, tensor, tensor.shape) for name, tensor in inputs.items()],
         [describe("result", torch.empty(0, dtype=result), None)],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)], ir_version=10)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Once a run has ended, spinning threads would take cores from the next contender.
