@@ -1,0 +1,269 @@
+"""Multi-scale deformable attention (Zhu et al., Deformable DETR, 2021)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mmops._core.arguments import Output, coordinate, feature, index
+from mmops._core.tensor_op import TensorOp
+from mmops.ops._checks import INTEGER_DTYPES, as_bool, as_float, as_int, check_tensor
+
+__all__ = [
+    "MultiScaleDeformableAttention",
+    "MultiScaleDeformableAttnFunction",
+    "multi_scale_deformable_attn_pytorch",
+]
+
+Integers = Tensor | Sequence[Any]
+
+
+def _attended_shape(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, *_: Any) -> Any:
+    return (value.shape[0], locations.shape[1], value.shape[2] * value.shape[3])
+
+
+def _check_levels(value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor, *_: Any) -> None:
+    shapes, length = spatial_shapes.tolist(), value.shape[1]
+    if any(side < 0 for shape in shapes for side in shape):
+        raise ValueError(f"spatial_shapes must not be negative, got {shapes}")
+    sizes = [height * width for height, width in shapes]
+    if sum(sizes) != length:
+        raise ValueError(
+            f"spatial_shapes must add up to the {length} positions of value, got {shapes}, "
+            f"which add up to {sum(sizes)}"
+        )
+    for level, (start, size) in enumerate(zip(level_start_index.tolist(), sizes, strict=True)):
+        if not 0 <= start <= length - size:
+            raise ValueError(
+                f"level_start_index[{level}] must be from 0 to {length - size}, so that the level's {size} "
+                f"positions lie within the {length} of value, got {start}"
+            )
+
+
+_op = TensorOp(
+    "multi_scale_deform_attn",
+    tensors=[
+        feature("value", "N???", grad=True),
+        index("spatial_shapes", "??"),
+        index("level_start_index", "?"),
+        coordinate("sampling_locations", "N?????", grad=True),
+        coordinate("attention_weights", "N????", grad=True),
+    ],
+    output=Output("N?C", like="value"),
+    shape=_attended_shape,
+    check_values=_check_levels,
+)
+
+
+def _as_level_table(name: str, table: Any, shape: Sequence[int | str], beside: Tensor) -> Tensor:
+    """Return a table of levels beside the features. Models often keep it on the host, or as a list."""
+    if not isinstance(table, Tensor):
+        try:
+            table = torch.tensor(table)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"{name} must be a tensor or a list of integers, got {table!r}") from None
+    if table.is_cpu:
+        table = table.to(beside.device)
+    check_tensor(name, table, shape, dtypes=INTEGER_DTYPES, beside=beside)
+    return table
+
+
+@_op.function
+def _attend(
+    value: Tensor,
+    spatial_shapes: Integers,
+    level_start_index: Integers | None,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    im2col_step: int = 64,
+) -> Tensor:
+    """Sum, for each query and head, weighted bilinear samples from several feature maps.
+
+    The maps are padded with zeros. A NaN or infinite location makes its query's head NaN, and gets no
+    gradient. Levels that do not fit `value` raise on the host, and give NaN on an accelerator.
+
+    Args:
+        value: `(N, S, heads, channels)`: the maps, flattened and joined.
+        spatial_shapes: `(levels, 2)`: each map's height and width. Their products add up to `S`.
+        level_start_index: `(levels,)`: where each map starts in `S`. With None, one follows the other.
+        sampling_locations: `(N, queries, heads, levels, points, 2)`: x and y, with 0 and 1 at the edges.
+        attention_weights: `(N, queries, heads, levels, points)`.
+        im2col_step: Accepted, and has no effect.
+
+    Returns:
+        `(N, queries, heads * channels)`, in the dtype of `value`.
+    """
+    check_tensor("value", value, ("N", "S", "heads", "channels"))
+    shapes = _as_level_table("spatial_shapes", spatial_shapes, ("levels", 2), value)
+    levels = shapes.shape[0]
+    if level_start_index is None:
+        sizes = shapes.prod(1)
+        starts = sizes.cumsum(0) - sizes
+    else:
+        starts = _as_level_table("level_start_index", level_start_index, (levels,), value)
+    samples = (value.shape[0], "queries", value.shape[2], levels, "points", 2)
+    check_tensor("sampling_locations", sampling_locations, samples, beside=value)
+    check_tensor("attention_weights", attention_weights, sampling_locations.shape[:-1], beside=value)
+    return _op(value, shapes, starts, sampling_locations, attention_weights)
+
+
+class MultiScaleDeformableAttnFunction:
+    """The op under mmcv's name: call `MultiScaleDeformableAttnFunction.apply`."""
+
+    apply = staticmethod(_attend)
+
+
+def multi_scale_deformable_attn_pytorch(
+    value: Tensor, spatial_shapes: Integers, sampling_locations: Tensor, attention_weights: Tensor
+) -> Tensor:
+    """`MultiScaleDeformableAttnFunction.apply` for maps that follow each other. It runs the same kernels."""
+    return _attend(value, spatial_shapes, None, sampling_locations, attention_weights)
+
+
+class MultiScaleDeformableAttention(nn.Module):
+    """Attention in which each query predicts a few places to look at, around its reference point.
+
+    Args:
+        embed_dims: Channels of the queries, the values and the result.
+        num_heads: Heads, which share the projected value's channels equally.
+        num_levels: Feature maps.
+        num_points: Samples for each head and level.
+        im2col_step: Stored, and has no effect. So are `norm_cfg` and `init_cfg`.
+        dropout: Applied to the result, before the residual is added.
+        batch_first: Whether tensors are `(N, length, embed_dims)` and not `(length, N, embed_dims)`.
+        value_proj_ratio: The projected value's channels, as a multiple of `embed_dims`.
+    """
+
+    def __init__(
+        self,
+        embed_dims: int = 256,
+        num_heads: int = 8,
+        num_levels: int = 4,
+        num_points: int = 4,
+        im2col_step: int = 64,
+        dropout: float = 0.1,
+        batch_first: bool = False,
+        norm_cfg: dict[str, Any] | None = None,
+        init_cfg: dict[str, Any] | None = None,
+        value_proj_ratio: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.embed_dims = as_int("embed_dims", embed_dims, 1)
+        self.num_heads = as_int("num_heads", num_heads, 1)
+        self.num_levels = as_int("num_levels", num_levels, 1)
+        self.num_points = as_int("num_points", num_points, 1)
+        self.batch_first = as_bool("batch_first", batch_first)
+        self.im2col_step, self.norm_cfg, self.init_cfg = im2col_step, norm_cfg, init_cfg
+        projected = int(self.embed_dims * as_float("value_proj_ratio", value_proj_ratio, 0.0))
+        if projected == 0 or projected % self.num_heads:
+            raise ValueError(
+                f"embed_dims * value_proj_ratio must be a positive multiple of num_heads, {self.num_heads}, "
+                f"got {projected}"
+            )
+        samples = self.num_heads * self.num_levels * self.num_points
+        self.dropout = nn.Dropout(dropout)
+        self.sampling_offsets = nn.Linear(self.embed_dims, 2 * samples)
+        self.attention_weights = nn.Linear(self.embed_dims, samples)
+        self.value_proj = nn.Linear(self.embed_dims, projected)
+        self.output_proj = nn.Linear(projected, self.embed_dims)
+        self.init_weights()
+
+    @torch.no_grad()
+    def init_weights(self) -> None:
+        """Start with equal weights, each head looking its own way, and its k-th point k pixels away."""
+        for layer in (self.sampling_offsets, self.attention_weights):
+            layer.weight.zero_()
+        for layer in (self.value_proj, self.output_proj):
+            nn.init.xavier_uniform_(layer.weight)
+        for layer in (self.attention_weights, self.value_proj, self.output_proj):
+            layer.bias.zero_()
+        angles = torch.arange(self.num_heads) * (math.tau / self.num_heads)
+        directions = torch.stack([angles.cos(), angles.sin()], dim=1)
+        steps = directions / directions.abs().amax(1, keepdim=True)
+        offsets = steps[:, None, None] * torch.arange(1, self.num_points + 1)[:, None]
+        self.sampling_offsets.bias.view(self.num_heads, self.num_levels, self.num_points, 2).copy_(offsets)
+        self.is_init = True  # An enclosing mmengine module then leaves these weights alone.
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        value: Tensor | None = None,
+        identity: Tensor | None = None,
+        query_pos: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        reference_points: Tensor | None = None,
+        spatial_shapes: Integers | None = None,
+        level_start_index: Integers | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Return the attended values plus `identity`, in the shape of `query`.
+
+        Args:
+            query: `(queries, N, embed_dims)`, or with `batch_first` `(N, queries, embed_dims)`.
+            key: Not used, nor are the keywords that a transformer layer passes to other kinds of attention.
+            value: The flattened maps, with axes like those of `query`. Default: `query`.
+            identity: The residual, also taken as `residual`. Default: `query`.
+            query_pos: Added to `query`.
+            key_padding_mask: `(N, S)`, true where `value` is padding.
+            reference_points: `(N, queries, levels, 2)` as x, y in 0..1; or with 4 columns, boxes as
+                cx, cy, w, h. Required.
+            spatial_shapes: `(levels, 2)`: each map's height and width. Required.
+            level_start_index: `(levels,)`: where each map starts. By default one follows the other.
+        """
+        value = query if value is None else value
+        identity = kwargs.get("residual") if identity is None else identity
+        identity = query if identity is None else identity
+        query = self._batch_major("query", query if query_pos is None else query + query_pos, "N")
+        images, queries = query.shape[:2]
+        value = self.value_proj(self._batch_major("value", value, images))
+        if key_padding_mask is not None:
+            value = value.masked_fill(key_padding_mask.bool().unsqueeze(-1), 0)
+
+        # Half precision can't tell the pixels of a large map apart.
+        precise = torch.promote_types(query.dtype, torch.float32)
+        samples = (images, queries, self.num_heads, self.num_levels, self.num_points)
+        offsets = self.sampling_offsets(query).view(*samples, 2).to(precise)
+        weights = self.attention_weights(query).view(samples).flatten(3).softmax(3, dtype=precise)
+        shapes = _as_level_table("spatial_shapes", spatial_shapes, (self.num_levels, 2), query)
+        attended = _attend(
+            value.unflatten(2, (self.num_heads, value.shape[2] // self.num_heads)),
+            shapes,
+            level_start_index,
+            self._locations(reference_points, offsets, shapes),
+            weights.view(samples),
+        )
+        output = self.output_proj(attended)
+        return identity + self.dropout(output if self.batch_first else output.transpose(0, 1))
+
+    def _batch_major(self, name: str, tokens: Tensor, images: int | str) -> Tensor:
+        leading = (images, "length") if self.batch_first else ("length", images)
+        check_tensor(name, tokens, (*leading, self.embed_dims))
+        return tokens if self.batch_first else tokens.transpose(0, 1)
+
+    def _locations(self, reference_points: Any, offsets: Tensor, shapes: Tensor) -> Tensor:
+        """Place the offsets: in pixels from a point, or in a box whose edge the last point starts on."""
+        check_tensor(
+            "reference_points", reference_points, ("N", "queries", "levels", "2 or 4"), beside=offsets
+        )
+        *leading, columns = reference_points.shape
+        expected = (offsets.shape[0], offsets.shape[1], self.num_levels)
+        if columns not in (2, 4) or any(a != b and a != 1 for a, b in zip(leading, expected, strict=True)):
+            raise ValueError(
+                f"reference_points must have shape ({', '.join(map(str, expected))}, 2 or 4), "
+                f"got {tuple(reference_points.shape)}"
+            )
+        anchors = reference_points[:, :, None, :, None]
+        if columns == 2:
+            return torch.addcdiv(anchors, offsets, shapes.flip(1)[:, None].to(offsets.dtype))
+        return torch.addcmul(anchors[..., :2], offsets, anchors[..., 2:], value=0.5 / self.num_points)
+
+    def extra_repr(self) -> str:
+        return (
+            f"num_heads={self.num_heads}, num_levels={self.num_levels}, num_points={self.num_points}, "
+            f"batch_first={self.batch_first}"
+        )
