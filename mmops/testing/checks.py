@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmops._core.dispatch import use_backend
-from mmops._core.errors import NoKernelError
+from mmops._core.dispatch import choose, use_backend
+from mmops._core.errors import FallbackWarning
 from mmops._core.op import Op
 from mmops._core.registry import REFERENCE
 from mmops._core.tensor_op import TensorOp
@@ -41,23 +42,40 @@ class Subject:
     def run(self, sample: Sample, *restride: calls.Restride) -> calls.Outcome:
         return calls.run(self.op, self.backend, sample, *restride)
 
-    def for_samples(self, check: Callable[[Sample], None], limit: int | None = None) -> None:
-        """Check the first `limit` samples that the backend serves, naming the one that fails."""
+    def for_samples(
+        self,
+        check: Callable[[Sample], None],
+        limit: int | None = None,
+        wanted: Callable[[Sample], bool] = lambda sample: not sample.host_raises,
+    ) -> None:
+        """Check the wanted samples until `limit` of them have reached the kernel, naming one that fails."""
         served, refusal = 0, ""
-        for sample in self.samples().values():
+        for sample in filter(wanted, self.samples().values()):
+            reaches_kernel, reason = self._route(sample)
+            refusal = refusal or reason
+            if reason:
+                continue
             try:
                 check(sample)
-            except NoKernelError as error:
-                refusal = refusal or str(error).splitlines()[1].strip()
-                continue
             except Exception as error:
-                raise AssertionError(f"sample {sample.name!r}: {error}") from error
-            with contextlib.suppress(ValueError):
-                served += not self.op.is_trivial(self.op.normalise(*sample.args, **sample.kwargs))
+                kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
+                raise AssertionError(f"sample {sample.name!r}: {kind}{error}") from error
+            served += reaches_kernel
             if served == limit:
                 break
         if not served:
-            raise NotProvided(refusal or "no sample reaches a kernel")
+            raise NotProvided(f"{self.backend}: {refusal or 'no sample for this check reaches a kernel'}")
+
+    def _route(self, sample: Sample) -> tuple[bool, str]:
+        """Return whether a sample reaches the backend's kernel, and its reason if it refuses."""
+        try:
+            args = self.op.normalise(*sample.args, **sample.kwargs)
+        except ValueError:  # Answered without a kernel; or wrong, which the check then reports.
+            return False, ""
+        if self.op.is_trivial(args) or (sample.host_raises and self.device.type == "cpu"):
+            return False, ""
+        route, refusals = choose(self.op, args, self.backend)
+        return route is not None, "" if route else refusals[self.backend]
 
 
 @functools.cache
@@ -100,15 +118,13 @@ def values(subject: Subject) -> None:
             expected = _reference_outcome(subject.op, subject.dtype, sample.same_as or sample.name)
             _assert_same(outcome, expected, check_dtype=False)
 
-    subject.for_samples(check)
+    subject.for_samples(check, wanted=lambda sample: True)
 
 
 def strides(subject: Subject) -> None:
     """Inputs and upstream gradients with any strides give what contiguous copies give."""
 
     def check(sample: Sample) -> None:
-        if sample.host_raises:
-            return
         plain = subject.run(sample)
         for restride in (calls.channels_last, calls.reversed_strides, calls.with_gaps):
             _assert_same(subject.run(sample, restride), plain)
@@ -122,8 +138,6 @@ def gradcheck(subject: Subject) -> None:
     """Gradients agree with finite differences."""
 
     def check(sample: Sample) -> None:
-        if not sample.smooth or sample.host_raises or sample.same_as:
-            return
         candidates = calls.differentiable_inputs(subject.op, sample).values()
         inputs = {
             id(each): each.requires_grad_()
@@ -143,23 +157,27 @@ def gradcheck(subject: Subject) -> None:
                 function, leaves, fast_mode=True, nondet_tol=1e-9, check_undefined_grad=False
             )
 
+    def wanted(sample: Sample) -> bool:
+        return sample.smooth and not sample.host_raises and not sample.same_as
+
     # The other backends' gradients are compared with the reference's on every sample.
-    subject.for_samples(check, limit=None if subject.backend == REFERENCE else 1)
+    subject.for_samples(check, limit=None if subject.backend == REFERENCE else 1, wanted=wanted)
 
 
 def determinism(subject: Subject) -> None:
     """Under `torch.use_deterministic_algorithms`, two runs are right and agree in every bit."""
 
     def check(sample: Sample) -> None:
-        if not sample.host_raises:
-            first = subject.run(sample)
-            _assert_same(subject.run(sample), first, rtol=0, atol=0)
-            _assert_same(first, _reference_outcome(subject.op, subject.dtype, sample.name), check_dtype=False)
+        first = subject.run(sample)
+        _assert_same(subject.run(sample), first, rtol=0, atol=0)
+        _assert_same(first, _reference_outcome(subject.op, subject.dtype, sample.name), check_dtype=False)
 
     was_on = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
     try:
-        subject.for_samples(check, limit=2)
+        with warnings.catch_warnings():  # A backend may leave the deterministic backward to `reference`.
+            warnings.simplefilter("ignore", FallbackWarning)
+            subject.for_samples(check, limit=2)
     finally:
         torch.use_deterministic_algorithms(was_on)
 
@@ -195,7 +213,6 @@ def opcheck(subject: Subject) -> None:
             for tensor in calls.differentiable_inputs(op, call).values():
                 tensor.requires_grad_()
             args = (*op.normalise(*call.args, **call.kwargs), subject.backend)
-            op.overload(*args)  # A refusal must come as itself, not wrapped by opcheck.
             # Tracing is slow and the same for every backend, so only the reference is traced.
             traced = subject.backend == REFERENCE and subject.device.type == "cpu" and restride is torch.clone
             tests = ["test_schema", "test_faketensor"]

@@ -1,0 +1,52 @@
+"""Run the conformance suite on a backend. The exit status is 1 if a check fails or if none can run."""
+
+from __future__ import annotations
+
+import argparse
+import textwrap
+import traceback
+from typing import TYPE_CHECKING
+
+from mmops.cli import UsageError
+from mmops.cli._output import with_progress
+
+if TYPE_CHECKING:
+    from mmops.testing.conformance import Case
+    from mmops.testing.report import Result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("backend", help="a name that `mmops info` lists")
+    parser.add_argument("ops", nargs="*", metavar="op", help="check only these ops (default: all)")
+    parser.add_argument("--device", help="such as cuda:0 (default: the last device of each type served)")
+    parser.add_argument("--traceback", action="store_true", help="print the traceback of each failure")
+
+
+def run(options: argparse.Namespace) -> int:
+    from mmops.testing import conformance
+    from mmops.testing.report import Report
+
+    try:
+        cases = list(conformance.cases([options.backend], options.ops, options.device))
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    outcomes = [_run(case, options.traceback) for case in with_progress(cases, list(map(str, cases)))]
+    for _, failure in outcomes:
+        print(failure, end="")
+    report = Report([result for result, _ in outcomes])
+    print(report)
+    return 0 if report.ok else 1
+
+
+def _run(case: Case, with_traceback: bool) -> tuple[Result, str]:
+    """Return how a case ended, and what to print about its failure."""
+    from mmops.testing import conformance, report
+
+    try:
+        case.run()
+    except conformance.NotProvided as reason:
+        return case.result(report.NOT_PROVIDED, str(reason)), ""
+    except Exception as error:
+        detail = traceback.format_exc() if with_traceback else str(error)
+        return case.result(report.FAILED), f"FAILED {case}\n{textwrap.indent(detail.strip(), '    ')}\n\n"
+    return case.result(report.PASSED), ""
