@@ -1,8 +1,12 @@
 """Detection operators for PyTorch, routed to the best kernel for each device."""
 
-from mmops import ops
+import importlib
+from types import ModuleType
+
+from mmops import layout, ops
 from mmops._core.arguments import Output, coordinate, feature, index
 from mmops._core.backend import Backend, Kernel
+from mmops._core.convert import convert
 from mmops._core.dispatch import set_fallback, use_backend
 from mmops._core.errors import FallbackWarning, KernelResultError, NoKernelError
 from mmops._core.explain import Explanation, explain
@@ -22,10 +26,12 @@ __all__ = [
     "Op",
     "Output",
     "TensorOp",
+    "convert",
     "coordinate",
     "explain",
     "feature",
     "index",
+    "layout",
     "list_backends",
     "list_ops",
     "ops",
@@ -33,3 +39,9 @@ __all__ = [
     "set_fallback",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("compat", "parallel", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
