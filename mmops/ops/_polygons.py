@@ -1,0 +1,31 @@
+"""What the overlaps of rotated boxes and of quadrilaterals share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from mmops._core.arguments import Output, coordinate
+from mmops._core.tensor_op import TensorOp
+from mmops.ops._checks import as_bool, as_choice, check_tensor
+
+
+def overlap_op(name: str, *more_options: str) -> TensorOp:
+    return TensorOp(
+        name,
+        family="box_iou_rotated",
+        tensors=[coordinate("bboxes1", "??"), coordinate("bboxes2", "??")],
+        options=", ".join(["str mode", "bool aligned", *more_options]),
+        output=Output("??", like="bboxes1"),
+        shape=lambda first, second, mode, aligned, *_: (first.shape[0], *[second.shape[0]] * (not aligned)),
+    )
+
+
+def overlap_arguments(
+    bboxes1: Tensor, bboxes2: Tensor, mode: Any, aligned: Any, columns: int
+) -> tuple[Tensor, Tensor, str, bool]:
+    aligned = as_bool("aligned", aligned)
+    check_tensor("bboxes1", bboxes1, ("N", columns))
+    check_tensor("bboxes2", bboxes2, (bboxes1.shape[0] if aligned else "M", columns), beside=bboxes1)
+    return bboxes1, bboxes2, as_choice("mode", mode, ("iou", "iof")), aligned

@@ -1,0 +1,34 @@
+"""The overlap of rotated boxes."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from mmops.ops import _polygons
+from mmops.ops._checks import as_bool
+
+__all__ = ["box_iou_rotated"]
+
+_op = _polygons.overlap_op("box_iou_rotated", "bool clockwise")
+
+
+@_op.function
+def box_iou_rotated(
+    bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False, clockwise: bool = True
+) -> Tensor:
+    """Return how much rotated boxes overlap, always in 0..1.
+
+    A box whose `w * h` is not positive overlaps nothing. One with a NaN or an infinity gives NaN.
+
+    Args:
+        bboxes1: `(N, 5)`: cx, cy, w, h, radians.
+        bboxes2: `(M, 5)`.
+        mode: "iou" divides the shared area by the union, "iof" by the area of the box from `bboxes1`.
+        aligned: Compare each box only with the one in the same row.
+        clockwise: Whether a positive angle turns a box clockwise in the image, where y points down.
+
+    Returns:
+        `(N, M)`, or `(N,)` if aligned, in the dtype of `bboxes1`. For a gradient, see `diff_iou_rotated_2d`.
+    """
+    arguments = _polygons.overlap_arguments(bboxes1, bboxes2, mode, aligned, columns=5)
+    return _op(*arguments, as_bool("clockwise", clockwise))
