@@ -1,0 +1,131 @@
+"""Sampling feature maps at points (Kirillov et al., PointRend, 2020)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mmops.ops import _rois
+from mmops.ops._checks import as_bool, as_pair, check_tensor
+
+__all__ = ["SimpleRoIAlign", "point_sample", "rel_roi_point_to_rel_img_point"]
+
+
+def point_sample(input: Tensor, points: Tensor, align_corners: bool = False, **kwargs: Any) -> Tensor:
+    """Sample each map at its own points, bilinearly and with zeros outside.
+
+    Args:
+        input: Feature maps, `(N, C, H, W)`.
+        points: `(N, P, 2)` or `(N, rows, columns, 2)`: x and y, where 0..1 spans the map.
+        align_corners: 0 and 1 are the centres of the outermost pixels, not their outer edges.
+        kwargs: `mode` and `padding_mode`, as for `torch.nn.functional.grid_sample`.
+
+    Returns:
+        `(N, C, P)` or `(N, C, rows, columns)`, in the dtype of `input`. A point that is not finite gives NaN.
+    """
+    check_tensor("input", input, ("N", "C", "H", "W"))
+    is_grid = isinstance(points, Tensor) and points.dim() == 4
+    check_tensor(
+        "points", points, (input.shape[0], *(("rows", "columns") if is_grid else ("P",)), 2), beside=input
+    )
+    dtype = _wide_dtype(input, points)
+    grid = (points if is_grid else points.unsqueeze(2)).to(dtype) * 2 - 1
+    # What grid_sample makes of NaN depends on the device and the mode, so it is never given one.
+    finite = grid.isfinite().all(dim=3, keepdim=True)
+    align_corners = as_bool("align_corners", align_corners)
+    samples = F.grid_sample(input.to(dtype), grid.where(finite, -3.0), align_corners=align_corners, **kwargs)
+    samples = samples.add_(torch.where(finite.movedim(3, 1), 0.0, torch.nan)).to(input.dtype)
+    return samples if is_grid else samples.squeeze(3)
+
+
+def rel_roi_point_to_rel_img_point(
+    rois: Tensor, rel_roi_points: Tensor, img: Sequence[int] | Tensor, spatial_scale: float = 1.0
+) -> Tensor:
+    """Take points where 0..1 spans their RoI to points where it spans the map. They get no gradient.
+
+    Args:
+        rois: `(K, 4)` as x1, y1, x2, y2; or `(K, 5)`, with a batch index first.
+        rel_roi_points: `(K, P, 2)`: x and y.
+        img: The map, `(N, C, H, W)`, or its `(H, W)`.
+        spatial_scale: Takes RoI coordinates to the map's.
+
+    Returns:
+        `(K, P, 2)`, in float32 or wider, ready for `point_sample`.
+    """
+    has_index = not (isinstance(rois, Tensor) and rois.dim() == 2 and rois.shape[1] == 4)
+    check_tensor("rois", rois, ("K", 5 if has_index else 4))
+    check_tensor("rel_roi_points", rel_roi_points, (rois.shape[0], "P", 2), beside=rois)
+    if isinstance(img, Tensor) and img.dim() > 1:
+        check_tensor("img", img, ("N", "C", "H", "W"), dtypes=[img.dtype])
+        img = img.shape[2:]
+    height, width = as_pair("img", img, 1)
+    boxes = rois.detach()[:, None, -4:].to(_wide_dtype(rois, rel_roi_points))
+    points = boxes[..., :2] + rel_roi_points.detach() * (boxes[..., 2:] - boxes[..., :2])
+    x, y = (points * _rois.as_spatial_scale(spatial_scale)).unbind(2)
+    return torch.stack([x / width, y / height], dim=2)
+
+
+class SimpleRoIAlign(nn.Module):
+    """Pool each region of interest with one bilinear sample at the centre of each bin, and zeros outside.
+
+    Takes `(N, C, H, W)` features and `(K, 5)` RoIs, and gives `(K, C, h, w)` in the order of the RoIs.
+
+    Args:
+        output_size: Bins per RoI, an int or `(h, w)`; at most 1,024 a side.
+        spatial_scale: Takes RoI coordinates to the map's.
+        aligned: The opposite of `point_sample`'s `align_corners`.
+    """
+
+    use_torchvision = False
+
+    def __init__(self, output_size: _rois.OutputSize, spatial_scale: float, aligned: bool = True) -> None:
+        super().__init__()
+        self.output_size = _rois.as_output_size(output_size)
+        self.spatial_scale = _rois.as_spatial_scale(spatial_scale)
+        self.aligned = as_bool("aligned", aligned)
+
+    def forward(self, features: Tensor, rois: Tensor) -> Tensor:
+        check_tensor("features", features, ("N", "C", "H", "W"))
+        check_tensor("rois", rois, ("K", 5), beside=features)
+        if rois.is_cpu and not torch.compiler.is_compiling():
+            _rois.check_batch_indices(features, rois)
+        images, channels, height, width = features.shape
+        dtype = _wide_dtype(features, rois)
+        image, x1, y1, x2, y2 = rois.detach().to(dtype).unbind(1)
+        rows, row_weights = self._neighbours(y1, y2, self.output_size[0], height)
+        columns, column_weights = self._neighbours(x1, x2, self.output_size[1], width)
+        known = ((image >= 0) & (image < images))[:, None, None]
+        rows = rows + image[:, None, None].where(known, 0).long() * (height + 2)
+        row_weights = row_weights.where(known, torch.nan)
+        # A sample is a weighted sum of four channel vectors, which is what embedding_bag computes. Unlike
+        # grid_sample, it serves RoIs of all images in one call, and reads memory in runs.
+        pixels = F.pad(features.movedim(1, 3), (0, 0, 1, 1, 1, 1)).to(dtype).flatten(0, 2)
+        corners = rows[:, :, None, :, None] * (width + 2) + columns[:, None, :, None, :]
+        weights = row_weights[:, :, None, :, None] * column_weights[:, None, :, None, :]
+        samples = F.embedding_bag(
+            corners.reshape(-1, 4), pixels, per_sample_weights=weights.reshape(-1, 4), mode="sum"
+        )
+        pooled = samples.view(rois.shape[0], *self.output_size, channels).movedim(3, 1)
+        return pooled.to(features.dtype).contiguous()
+
+    def _neighbours(self, start: Tensor, end: Tensor, bins: int, size: int) -> tuple[Tensor, Tensor]:
+        """Return the two pixels around each bin's centre, in a map padded by one, and their weights."""
+        steps = (torch.arange(bins, dtype=start.dtype, device=start.device) + 0.5) / bins
+        centres = (start[:, None] + steps * (end - start)[:, None]) * self.spatial_scale
+        centres = centres - 0.5 if self.aligned else centres / size * (size - 1)
+        padded = (centres + 1).clamp(0, size + 1)
+        before = padded.nan_to_num().floor().clamp(max=size)
+        fraction = (padded - before).where(centres.isfinite(), torch.nan)
+        return torch.stack([before, before + 1], dim=2).long(), torch.stack([1 - fraction, fraction], dim=2)
+
+    def extra_repr(self) -> str:
+        return f"output_size={self.output_size}, spatial_scale={self.spatial_scale}, aligned={self.aligned}"
+
+
+def _wide_dtype(first: Tensor, second: Tensor) -> torch.dtype:
+    """Half precision cannot tell neighbouring pixels of a large map apart."""
+    return torch.float64 if torch.float64 in (first.dtype, second.dtype) else torch.float32
