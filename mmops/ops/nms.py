@@ -164,7 +164,8 @@ def batched_nms(
     options = dict(nms_cfg)
     options.pop("split_thr", None)
     kind = options.pop("type", "nms")
-    suppress = _TYPES[as_choice("nms_cfg['type']", getattr(kind, "__name__", kind), list(_TYPES))]
+    kind = as_choice("nms_cfg['type']", getattr(kind, "__name__", kind), list(_TYPES))
+    suppress = _TYPES["nms_rotated" if kind == "nms" and boxes.shape[1] == 5 else kind]
     max_num = as_int("max_num", options.pop("max_num", -1))
     agnostic = as_bool("class_agnostic", options.pop("class_agnostic", class_agnostic))
     return suppress(boxes, scores, None if agnostic else _as_labels(idxs, boxes), max_num, **options)

@@ -28,6 +28,12 @@ def kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
+def kernel_around(inner: Any, function: Any) -> Any:
+    """Compile a closure over the step `inner`, and cache it under that step's name and source."""
+    function.__qualname__ = f"{inner.__module__.rpartition('.')[2]}{inner.__name__}"
+    return kernel(function)
+
+
 def step(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call, into them.
 
@@ -55,7 +61,10 @@ class _KernelCache(FunctionCache):
         )
 
     def _seal(self, payload: bytes) -> bytes:
-        return _digest(_shared_sources() + Path(self._py_func.__code__.co_filename).read_bytes() + payload)
+        closed_over = [cell.cell_contents for cell in self._py_func.__closure__ or ()]
+        functions = [each for each in (self._py_func, *closed_over) if hasattr(each, "__code__")]
+        sources = [Path(each.__code__.co_filename).read_bytes() for each in functions]
+        return _digest(b"".join([_shared_sources(), *sources, payload]))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()

@@ -54,9 +54,10 @@ _ALL = np.zeros(0, np.bool_)
 
 
 @step
-def _reach(one: float, other: float, shift: float, length: int) -> tuple[int, int]:
+def _reach(one: float, other: float, scale: float, shift: float, length: int) -> tuple[int, int]:
     """Return a range of pixels that holds all samples between two edges, however they were rounded."""
-    margin = 3 + abs(other - one) * shift + 1e-5 * (abs(one) + abs(other)) * (1 + shift)
+    one, other = one * scale, other * scale
+    margin = 3 + scale + abs(other - one) * shift + 1e-5 * (abs(one) + abs(other)) * (1 + shift)
     low, high = min(one, other) - margin, max(one, other) + margin
     return int(min(low, length)) if low > 0 else 0, int(max(high, 0)) if high < length else length
 
@@ -71,8 +72,8 @@ def _mark(
         shift = 0.0
         for at in range(roi * per_roi, (roi + 1) * per_roi):
             shift = abs(offset[at] * gamma) if abs(offset[at] * gamma) > shift else shift
-        left, right = _reach(rois[5 * roi + 1] * scale, rois[5 * roi + 3] * scale, shift, width)
-        top, bottom = _reach(rois[5 * roi + 2] * scale, rois[5 * roi + 4] * scale, shift, height)
+        left, right = _reach(rois[5 * roi + 1], rois[5 * roi + 3], scale, shift, width)
+        top, bottom = _reach(rois[5 * roi + 2], rois[5 * roi + 4], scale, shift, height)
         for y in range(top, bottom):
             for tile in range((y * width + left) // LANES, -(-(y * width + right) // LANES)):
                 wanted[int(rois[5 * roi]) * tiles + tile] = True

@@ -8,14 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from mmops.backends.cpu import _averaging, _memory, _pooling, _staging, backend
+from mmops.backends.cpu import _averaging, _binwise, _memory, _pooling, _staging, backend
 from mmops.backends.cpu._bins import Pooling, X, Y, bin_axis, roi_axis, sample_at, samples_near_map
-from mmops.backends.cpu._jit import kernel, step
+from mmops.backends.cpu._jit import step
 from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._scratch import clear, scratch
 from mmops.backends.cpu._simd import LANES, fma, is_nan, load, load_first, splat, store, where
-from mmops.backends.cpu._staging import read_rows, write_rows
-from mmops.backends.cpu._threads import take
 
 
 @backend.kernel("roi_align", dtypes=_memory.ALL_DTYPES, memory_format=_pooling.FORMATS)
@@ -77,116 +74,77 @@ def _corners(y: Any, x: Any, width: int, like: Array) -> tuple[Any, Any]:
 
 
 @step
-def _find_largest(
-    best: Array,
-    at: int,
-    winner: Array,
-    rows: Array,
-    rois: Array,
-    roi: int,
-    samples: Any,
-    channels: Any,
-    call: Pooling,
+def _interpolate(rows: Array, at: int, count: int, y: Any, x: Any, call: Pooling, like: Array) -> Any:
+    """Return one sample of up to 16 channels. `at` is their place in the image's first pixel."""
+    value = splat(like, 0)
+    if y[0] >= 0 and x[0] >= 0:
+        pixels, weights = _corners(y, x, call.width, like)
+        for corner in range(4):
+            value = value + load_first(rows, at + pixels[corner] * call.channels, count) * weights[corner]
+    return value
+
+
+@step
+def _pool_bin(
+    tile: Array, at: int, rows: Array, rois: Array, roi: int, bin: int, channels: Any, call: Pooling
 ) -> None:
-    """Put each channel's largest sample in `best` from `at` on, and its number in `winner`. NaN is largest."""
-    (axis_y, first_y, count_y), (axis_x, first_x, count_x) = samples
-    count = channels[1] - channels[0]
-    origin = int(rois[5 * roi]) * call.height * call.width * call.channels + channels[0]
+    (axis_y, first_y, count_y), (axis_x, first_x, count_x) = _samples_of(rois, roi, bin, call)
+    count, origin = (
+        channels[1] - channels[0],
+        int(rois[5 * roi]) * call.height * call.width * call.channels + channels[0],
+    )
     for channel in range(0, count, LANES):
         store(
-            best,
+            tile,
             at + channel,
-            splat(best, math.nan if count_y < 0 else -math.inf if count_y * count_x else 0.0),
+            splat(tile, math.nan if count_y < 0 else -math.inf if count_y * count_x else 0.0),
         )
-        store(winner, channel, splat(best, 0))
     for row in range(count_y):
         y = sample_at(axis_y, first_y, row, call.height, rois)
         for column in range(count_x):
             x = sample_at(axis_x, first_x, column, call.width, rois)
-            pixels, weights = _corners(y, x, call.width, best)
             for channel in range(0, count, LANES):
-                value, largest = splat(best, 0), load(best, at + channel)
-                if y[0] >= 0 and x[0] >= 0:
-                    for corner in range(4):
-                        pixel = origin + pixels[corner] * call.channels + channel
-                        value = value + load_first(rows, pixel, count - channel) * weights[corner]
-                wins = (value > largest) | (is_nan(value) & (largest == largest))
-                store(best, at + channel, where(wins, value, largest))
-                store(winner, channel, where(wins, row * count_x + column, load(winner, channel)))
-
-
-@kernel
-def _pool_max(queue: Array, pooled: Array, layout: Any, rows: Array, rois: Array, fields: Any) -> None:
-    call = Pooling(*fields)
-    channels, bins, stride = (0, call.channels), call.bins_y * call.bins_x, -(-call.channels // LANES) * LANES
-    tile, winner = scratch(rows, LANES * stride), scratch(rows, stride)
-    roi = take(queue)
-    while 5 * roi < len(rois):
-        for first in range(0, bins, LANES):
-            last = min(first + LANES, bins)
-            for bin in range(first, last):
-                samples = _samples_of(rois, roi, bin, call)
-                _find_largest(tile, (bin - first) * stride, winner, rows, rois, roi, samples, channels, call)
-            write_rows(tile, stride, pooled, layout, roi, (first, last), channels)
-        roi = take(queue)
+                value = _interpolate(rows, origin + channel, count - channel, y, x, call, tile)
+                largest = load(tile, at + channel)
+                store(tile, at + channel, where((value > largest) | is_nan(value), value, largest))
 
 
 @step
-def _spread_to_winners(
+def _spread_bin(
     sums: Array,
-    block: int,
     tile: Array,
     at: int,
-    winner: Array,
-    rois: Array,
-    samples: Any,
-    count: int,
-    call: Pooling,
-) -> None:
-    (axis_y, first_y, count_y), (axis_x, first_x, count_x) = samples
-    for row in range(count_y):
-        y = sample_at(axis_y, first_y, row, call.height, rois)
-        for column in range(count_x if y[0] >= 0 else 0):
-            x = sample_at(axis_x, first_x, column, call.width, rois)
-            pixels, weights = _corners(y, x, call.width, sums)
-            for channel in range(0, count if x[0] >= 0 else 0, LANES):
-                won = where(load(winner, channel) == row * count_x + column, load(tile, at + channel), 0)
-                for corner in range(4):
-                    pixel = pixels[corner] * block + channel
-                    store(sums, pixel, fma(won, weights[corner], load(sums, pixel)))
-
-
-@kernel
-def _spread_max(
-    queue: Array,
-    sums: Array,
-    block: int,
-    gradient: Array,
-    layout: Any,
-    upstream: Array,
-    upstream_layout: Any,
+    largest: Array,
     rows: Array,
     rois: Array,
-    fields: Any,
+    roi: int,
+    bin: int,
+    channels: Any,
+    call: Pooling,
 ) -> None:
-    call = Pooling(*fields)
-    bins, blocks = call.bins_y * call.bins_x, -(-call.channels // block)
-    tile, best, winner = scratch(sums, LANES * block), scratch(sums, block), scratch(sums, block)
-    task = take(queue)
-    while task < call.images * blocks:
-        image, channel = task // blocks, task % blocks * block
-        channels = channel, min(channel + block, call.channels)
-        clear(sums)
-        clear(tile)
-        for roi in range(len(rois) // 5):
-            for first in range(0, bins if int(rois[5 * roi]) == image else 0, LANES):
-                last = min(first + LANES, bins)
-                read_rows(tile, block, upstream, upstream_layout, roi, (first, last), channels)
-                for bin in range(first, last):
-                    samples, at = _samples_of(rois, roi, bin, call), (bin - first) * block
-                    _find_largest(best, 0, winner, rows, rois, roi, samples, channels, call)
-                    _spread_to_winners(
-                        sums, block, tile, at, winner, rois, samples, channels[1] - channel, call
-                    )
-        write_rows(sums, block, gradient, layout, image, (0, call.height * call.width), channels)
-        task = take(queue)
+    """The first sample that equals the largest takes the gradient, and leaves 0 for the others."""
+    _pool_bin(largest, 0, rows, rois, roi, bin, channels, call)
+    (axis_y, first_y, count_y), (axis_x, first_x, count_x) = _samples_of(rois, roi, bin, call)
+    count, origin = (
+        channels[1] - channels[0],
+        int(rois[5 * roi]) * call.height * call.width * call.channels + channels[0],
+    )
+    for row in range(count_y):
+        y = sample_at(axis_y, first_y, row, call.height, rois)
+        for column in range(count_x):
+            x = sample_at(axis_x, first_x, column, call.width, rois)
+            pixels, weights = _corners(y, x, call.width, sums)
+            for channel in range(0, count, LANES):
+                value = _interpolate(rows, origin + channel, count - channel, y, x, call, tile)
+                claims, unclaimed = (
+                    (value == load(largest, channel)) | is_nan(value),
+                    load(tile, at + channel),
+                )
+                store(tile, at + channel, where(claims, 0, unclaimed))
+                for corner in range(4 if y[0] >= 0 and x[0] >= 0 else 0):
+                    to = pixels[corner] * len(largest) + channel
+                    store(sums, to, fma(where(claims, unclaimed, 0), weights[corner], load(sums, to)))
+
+
+_pool_max = _binwise.pooling_kernel(_pool_bin)
+_spread_max = _binwise.spreading_kernel(_spread_bin)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -58,9 +58,26 @@ def pool_rois(
 def _pool_bins(
     pixels: Tensor, origin: Tensor, y: Axis, x: Axis, map_size: tuple[int, int], ratio: int, mode: str
 ) -> Tensor:
-    """Pool together the bins that have as many samples, so that nothing is padded."""
     first_y, count_y = _samples_near_map(y, map_size[0], ratio)
     first_x, count_x = _samples_near_map(x, map_size[1], ratio)
+
+    def pool(bins: Tensor, rows: int, columns: int) -> Tensor:
+        ys, xs = _positions(y, first_y, bins, rows), _positions(x, first_x, bins, columns)
+        pooled = recomputed(_reduce_samples, pixels, origin[bins], ys, xs, map_size, mode)
+        if mode == "max":
+            return pooled
+        return pooled / y.grid[bins, None].to(pooled.dtype) / x.grid[bins, None].to(pooled.dtype)
+
+    return pool_by_counts(pool, count_y, count_x, pixels)
+
+
+def pool_by_counts(
+    pool: Callable[[Tensor, int, int], Tensor], count_y: Tensor, count_x: Tensor, pixels: Tensor
+) -> Tensor:
+    """Call `pool(bins, rows, columns)` on chunks of bins with as many samples, so that nothing is padded.
+
+    Returns a row of channels for each bin, which is 0 where it has no samples.
+    """
     base = int(count_x.max()) + 1
     kinds = count_y * base + count_x
     order, parts = [], []
@@ -70,14 +87,9 @@ def _pool_bins(
         for part in chunks(len(members), rows * columns * pixels.shape[1]):
             bins = members[part]
             order.append(bins)
-            if rows * columns == 0:
-                parts.append(pixels.new_zeros(len(bins), pixels.shape[1]))
-                continue
-            ys, xs = _positions(y, first_y, bins, rows), _positions(x, first_x, bins, columns)
-            pooled = recomputed(_reduce_samples, pixels, origin[bins], ys, xs, map_size, mode)
-            if mode == "avg":
-                pooled = pooled / y.grid[bins, None].to(pooled.dtype) / x.grid[bins, None].to(pooled.dtype)
-            parts.append(pooled)
+            parts.append(
+                pool(bins, rows, columns) if rows * columns else pixels.new_zeros(len(bins), pixels.shape[1])
+            )
     return torch.cat(parts).index_select(0, torch.cat(order).argsort())
 
 
