@@ -12,7 +12,11 @@ Role = Literal["feature", "coordinate", "index"]
 
 @dataclass(frozen=True)
 class Argument:
-    """One tensor argument of an op. Its role decides how it is converted for a kernel."""
+    """One tensor argument of an op. Its role decides how it is converted for a kernel.
+
+    Its layout has a letter for each axis, in the order in which kernels read them, and `?` where an axis has
+    no name. A final `...` stands for any further axes.
+    """
 
     name: str
     role: Role
@@ -27,7 +31,7 @@ class Output:
 
     Args:
         layout: A letter for each axis; `?` where the axis has no name.
-        like: The argument whose dtype it has, or the dtype itself.
+        like: The argument whose dtype it has and, if that is tagged, whose axis order; or the dtype itself.
         keeps_format: Whether it is `channels_last` when that argument is.
     """
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from mmops._core import registry
-from mmops._core.arguments import Argument
+from mmops._core.arguments import Argument, Output
 from mmops._core.backend import Kernel
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from mmops._core.tagging import Function, with_layouts
 
 
 class _Probe(threading.local):
@@ -31,6 +30,7 @@ class Op:
     """
 
     tensors: tuple[Argument, ...] = ()
+    outputs: tuple[Output, ...] = ()
     # Another op, and a function that makes this op's kernel from that op's kernel.
     derived_from: tuple[str, Callable[[Kernel], Kernel]] | None = None
     public: Callable[..., Any]
@@ -44,7 +44,17 @@ class Op:
         return f"<op {self.name}>"
 
     def function(self, public: Function) -> Function:
-        """Mark the function that users call. It checks its arguments, then calls this op."""
+        """Mark the function that users call. It checks its arguments, then calls this op.
+
+        The function that comes back also takes a `LayoutTensor` for each parameter that has the name of
+        one of the op's tensors, in any axis order, and then tags its results.
+        """
+        if self.tensors:
+            first = self.tensors[0].name
+            outputs = [
+                (each.layout, each.like if isinstance(each.like, str) else first) for each in self.outputs
+            ]
+            public = with_layouts(public, {each.name: each.layout for each in self.tensors}, outputs)
         self.public = public
         return public
 

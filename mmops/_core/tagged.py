@@ -24,7 +24,13 @@ def as_tensor(name: str, value: Any) -> Tensor:
     return torch.from_numpy(value)
 
 
-class LayoutTensor:
+class Tagged:
+    """What has a layout. One `isinstance` of this is all that a plain argument pays."""
+
+    _letters: str | None
+
+
+class LayoutTensor(Tagged):
     """A tensor and the names of its axes.
 
     It is no `Tensor`, so that no torch function can move an axis and leave the names behind.
@@ -36,7 +42,7 @@ class LayoutTensor:
 
     def __init__(self, data: Tensor | np.ndarray, layout: str) -> None:
         self._data = as_tensor("data", data)
-        self._letters = as_letters(layout)
+        self._letters: str = as_letters(layout)
         check_rank(self._letters, self._data.shape)
 
     @property
@@ -45,7 +51,7 @@ class LayoutTensor:
 
     @property
     def layout(self) -> Layout:
-        return Layout(self._letters)
+        return _as_layout(self._letters)
 
     @property
     def shape(self) -> torch.Size:
@@ -71,7 +77,7 @@ class LayoutTensor:
         return f"LayoutTensor({self._data!r}, {self._letters!r})"
 
 
-class Batch:
+class Batch(Tagged):
     """Samples that have one rank and layout, and may differ in size. It is indexed like a tuple.
 
     Args:
@@ -105,7 +111,7 @@ class Batch:
     @property
     def layout(self) -> Layout | None:
         """The layout of each sample; None if neither the batch nor its samples were given one."""
-        return None if self._letters is None else Layout(self._letters)
+        return None if self._letters is None else _as_layout(self._letters)
 
     @property
     def samples(self) -> tuple[Any, ...]:
@@ -135,9 +141,14 @@ class Batch:
         return f"Batch(shapes={[tuple(tensor.shape) for tensor in self._tensors]}, layout={self._letters!r})"
 
 
+def _as_layout(letters: str) -> Any:
+    # `torch.compile` can't build a subclass of `str`, so compiled code gets the equal string.
+    return letters if torch.compiler.is_dynamo_compiling() else Layout(letters)
+
+
 def letters_of(value: Any) -> str | None:
     """Return the layout of a `LayoutTensor` or `Batch` as a plain string, and None for anything else."""
-    return value._letters if isinstance(value, (LayoutTensor, Batch)) else None
+    return value._letters if isinstance(value, Tagged) else None
 
 
 def data_of(value: Any, name: str = "x") -> Tensor:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmops._core.tagged import Batch, LayoutTensor, letters_of
+
 # Of each value, and of the largest one: sums of many terms carry the rounding of their largest.
 # A half result may be off by one rounding. Coordinates are float32 even beside float64 features.
 _TOLERANCES = {
@@ -18,13 +20,23 @@ _TOLERANCES = {
 
 
 def assert_close(
-    actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None, **options: Any
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    check_layout: bool = True,
+    **options: Any,
 ) -> None:
-    """Compare tensors, or lists, tuples and dicts of them, on any devices. NaN equals NaN.
+    """Compare tensors, tagged or not, or batches, lists, tuples and dicts of them, on any devices.
 
     The default tolerance follows the dtype of `actual` and the largest value expected; integers must be
-    equal. Other keywords go to `torch.testing.assert_close`.
+    equal, and NaN equals NaN. Layouts must be equal too, unless `check_layout` is False; axes are never
+    reordered. Other keywords go to `torch.testing.assert_close`.
     """
+    if check_layout and letters_of(actual) != letters_of(expected):
+        raise AssertionError(f"expected layout {letters_of(expected)!r}, got {letters_of(actual)!r}")
+    actual, expected = _untagged(actual), _untagged(expected)
     if isinstance(expected, dict) and isinstance(actual, dict):
         if actual.keys() != expected.keys():
             raise AssertionError(f"expected the keys {list(expected)}, got {list(actual)}")
@@ -33,7 +45,7 @@ def assert_close(
         if len(actual) != len(expected):
             raise AssertionError(f"expected {len(expected)} values, got {len(actual)}")
         for got, want in zip(actual, expected, strict=True):
-            assert_close(got, want, rtol=rtol, atol=atol, **options)
+            assert_close(got, want, rtol=rtol, atol=atol, check_layout=check_layout, **options)
         return
     relative = absolute = 0.0
     if isinstance(actual, Tensor) and isinstance(expected, Tensor):
@@ -44,3 +56,9 @@ def assert_close(
             absolute += torch.finfo(actual.dtype).smallest_normal * torch.finfo(actual.dtype).eps
     rtol, atol = relative if rtol is None else rtol, absolute if atol is None else atol
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, **{"equal_nan": True, **options})
+
+
+def _untagged(value: Any) -> Any:
+    if isinstance(value, Batch):
+        return [_untagged(sample) for sample in value]
+    return value.data if isinstance(value, LayoutTensor) else value
