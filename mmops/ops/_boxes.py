@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops.ops._checks import as_float, as_int, check_tensor
+from mmops.ops._checks import FLOAT_DTYPES, INTEGER_DTYPES, as_float, as_int, check_tensor
 
 
 def from_numpy(value: Any) -> Any:
@@ -27,6 +27,17 @@ def as_iou_threshold(iou_threshold: Any) -> float:
 
 def as_box_offset(offset: Any) -> int:
     return as_int("offset", offset, 0, 1)
+
+
+def as_labels(name: str, labels: Tensor, boxes: Tensor) -> Tensor:
+    """Return a class for each box as int64, equal exactly where `labels` are."""
+    dtypes = (*INTEGER_DTYPES, torch.bool, *FLOAT_DTYPES)
+    check_tensor(name, labels, (boxes.shape[0],), dtypes=dtypes, beside=boxes)
+    # Labels cut from a table of detections are floats. Equal values have equal bits, once -0 is 0.
+    if labels.is_floating_point():
+        wide = labels.detach().to(torch.promote_types(labels.dtype, torch.float32)) + 0.0
+        labels = wide.view(torch.int64 if wide.dtype == torch.float64 else torch.int32)
+    return labels.long()
 
 
 def detections(boxes: Tensor, scores: Tensor, kept: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from mmops._core.arguments import Output, coordinate, index
 from mmops._core.backend import Kernel
 from mmops._core.tensor_op import TensorOp
 from mmops.ops import _boxes
-from mmops.ops._checks import FLOAT_DTYPES, INTEGER_DTYPES, as_bool, as_choice, as_float, as_int, check_tensor
+from mmops.ops._checks import as_bool, as_choice, as_float, as_int, check_tensor
 
 __all__ = ["batched_nms", "nms"]
 
@@ -168,14 +169,13 @@ def batched_nms(
     suppress = _TYPES["nms_rotated" if kind == "nms" and boxes.shape[1] == 5 else kind]
     max_num = as_int("max_num", options.pop("max_num", -1))
     agnostic = as_bool("class_agnostic", options.pop("class_agnostic", class_agnostic))
-    return suppress(boxes, scores, None if agnostic else _as_labels(idxs, boxes), max_num, **options)
+    return suppress(
+        boxes, scores, None if agnostic else _boxes.as_labels("idxs", idxs, boxes), max_num, **options
+    )
 
 
-def _as_labels(idxs: Tensor, boxes: Tensor) -> Tensor:
-    dtypes = (*INTEGER_DTYPES, torch.bool, *FLOAT_DTYPES)
-    check_tensor("idxs", idxs, (boxes.shape[0],), dtypes=dtypes, beside=boxes)
-    # Labels cut from a table of detections are floats. Equal values have equal bits, once -0 is 0.
-    if idxs.is_floating_point():
-        wide = idxs.detach().to(torch.promote_types(idxs.dtype, torch.float32)) + 0.0
-        idxs = wide.view(torch.int64 if wide.dtype == torch.float64 else torch.int32)
-    return idxs.long()
+def __getattr__(name: str) -> Any:
+    """Serve the other suppressions, which mmcv keeps in this submodule too."""
+    if name in ("soft_nms", "nms_match", "nms_rotated", "nms_quadri"):
+        return getattr(sys.modules[__package__], name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,7 +13,7 @@ from mmops._core.arguments import Output, coordinate, index
 from mmops._core.tensor_op import TensorOp
 from mmops.ops import _boxes
 from mmops.ops._checks import as_bool
-from mmops.ops.nms import _as_labels, nms_type
+from mmops.ops.nms import nms_type
 
 __all__ = ["nms_quadri", "nms_rotated"]
 
@@ -39,7 +39,7 @@ def _suppress(
     as_numpy = isinstance(dets, np.ndarray)
     dets, scores, labels = _boxes.from_numpy(dets), _boxes.from_numpy(scores), _boxes.from_numpy(labels)
     _boxes.check_boxes_and_scores(dets, scores, 5 if op is _rotated else 8, "dets")
-    labels = None if labels is None else _as_labels(labels, dets)
+    labels = None if labels is None else _boxes.as_labels("labels", labels, dets)
     kept = op(dets, scores, labels, _boxes.as_iou_threshold(iou_threshold), *options)
     dets = _boxes.detections(dets, scores, kept)
     return (dets.numpy(force=True), kept.numpy()) if as_numpy else (dets, kept)

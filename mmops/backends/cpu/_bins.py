@@ -50,7 +50,7 @@ def roi_axis(rois: Array, roi: int, plane: int, call: Pooling) -> tuple[Axis, An
 
 @step
 def bin_axis(axis: Axis, number: int, shift: Any, rois: Array) -> Axis:
-    """Return the axis of bin `number`, moved by `shift`. Its start is not finite if any of its inputs is not."""
+    """Return the axis of bin `number`, moved by `shift`. What is not finite shows in its start."""
     start, size, grid = axis
     return start + shift + rois.dtype.type(number) * size, size, grid
 
@@ -71,7 +71,7 @@ def samples_near_map(axis: Axis, length: int, ratio: int, rois: Array) -> tuple[
 
 @step
 def sample_at(axis: Axis, first: Any, number: int, length: int, rois: Array) -> tuple[int, int, Any, Any]:
-    """Return a sample's two pixels, the weight of the second, and its position. Off the map, pixels are -1."""
+    """Return a sample's two pixels (-1 off the map), the weight of the second, and its position."""
     real = rois.dtype.type
     start, size, grid = axis
     position = start + (first + real(number) + real(0.5)) * size / grid

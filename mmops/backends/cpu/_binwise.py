@@ -16,7 +16,7 @@ from mmops.backends.cpu._threads import take
 def pooling_kernel(pool_bin: Any) -> Any:
     """Return a kernel for `_pooling.pool`, which takes the input's pixel rows, the RoIs and the call.
 
-    `pool_bin(tile, at, rows, rois, roi, bin, channels, call)` puts a range of channels in `tile` from `at` on.
+    `pool_bin(tile, at, rows, rois, roi, bin, channels, call)` puts a range of channels at `tile[at]`.
     """
 
     def pool(queue: Array, pooled: Array, layout: Any, rows: Array, rois: Array, fields: Any) -> None:

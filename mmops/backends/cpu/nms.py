@@ -114,12 +114,12 @@ def _grid_axis(
 
 @step
 def _lay_grid(boxes: Array, members: Array, span: Any, offset: Any) -> tuple[Any, Any]:
-    """Return, for x and for y, the origin, cells per unit, cells and longest side. Cells are about a box wide."""
+    """Return, for x and for y, the origin, cells per unit, cells and longest side."""
     most = (span[1] - span[0]) // _BOXES_PER_CELL
     if most < 4:
         return (0.0, 0.0, 1, 0.0), (0.0, 0.0, 1, 0.0)
     x, y = _grid_axis(boxes, members, span, 0, offset), _grid_axis(boxes, members, span, 1, offset)
-    columns, rows = x[1] / x[2], y[1] / y[2]
+    columns, rows = x[1] / x[2], y[1] / y[2]  # A cell is about a box wide.
     columns, rows = min(columns, most) if columns > 1 else 1.0, min(rows, most) if rows > 1 else 1.0
     shrink = max(math.sqrt(columns * rows / most), 1.0)
     across, down = max(int(columns / shrink), 1), max(int(rows / shrink), 1)
