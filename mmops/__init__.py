@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from mmops import layout, ops
+from mmops import layout, ops, parallel
 from mmops._core.arguments import Output, coordinate, feature, index
 from mmops._core.backend import Backend, Kernel
 from mmops._core.convert import convert
@@ -35,6 +35,7 @@ __all__ = [
     "list_backends",
     "list_ops",
     "ops",
+    "parallel",
     "register_backend",
     "set_fallback",
     "use_backend",
@@ -42,6 +43,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("compat", "parallel", "testing"):
+    if name in ("compat", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

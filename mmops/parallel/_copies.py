@@ -1,0 +1,104 @@
+"""The ops that copy tensors to a device. Each is routed by its destination."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmops._core import dispatch
+from mmops._core.errors import KernelResultError
+from mmops._core.op import Intercepted, Op, probe
+from mmops._core.route import Route
+
+
+class _CopyOp(Op):
+    """Its kernel takes a list of tensors, the destination, then any options. It needs no backward."""
+
+    def device_type(self, args: tuple[Any, ...]) -> str:
+        return args[1].type
+
+    def run_kernel(self, tensors: list[Tensor], *rest: Any) -> tuple[Route, list[Tensor], Any]:
+        """Return the route, the tensors as the kernel got them, and what it returned."""
+        if probe.op is self:
+            raise Intercepted(tensors, *rest)
+        route = dispatch.select(self, (tensors, *rest), dispatch.pin.name)
+        given = [each.detach() if each.requires_grad else each for each in tensors]
+        return route, given, route.kernel.function(given, *rest)
+
+
+class _ScatterOp(_CopyOp):
+    def __call__(self, tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+        """Return the tensors on `device`."""
+        if not tensors:
+            return tensors
+        route, given, copies = self.run_kernel(tensors, device)
+        if not isinstance(copies, list | tuple) or len(copies) != len(tensors):
+            got = len(copies) if isinstance(copies, list | tuple) else type(copies).__name__
+            raise _wrong_result(route, f"a list of {len(tensors)} tensors", got)
+        results = []
+        for tensor, detached, copy in zip(tensors, given, copies, strict=True):
+            if copy is detached and tensor.device == device:
+                results.append(tensor)
+            else:
+                _check(route, copy, tensor.shape, tensor.dtype, device)
+                results.append(_with_gradient(copy, [tensor], 0))
+        return results
+
+
+class _GatherOp(_CopyOp):
+    def __call__(self, tensors: list[Tensor], device: torch.device, dim: int) -> Tensor:
+        """Return the tensors concatenated on `device`. A single one is only moved."""
+        route, given, joined = self.run_kernel(tensors, device, dim)
+        first, shape = tensors[0], list(tensors[0].shape)
+        if len(tensors) > 1:
+            shape[dim] = sum(each.shape[dim] for each in tensors)
+        _check(route, joined, torch.Size(shape), first.dtype, device)
+        if len(tensors) == 1 and joined is given[0]:
+            return first
+        return _with_gradient(joined, tensors, dim)
+
+
+scatter_op = _ScatterOp("scatter")
+gather_op = _GatherOp("gather", family="scatter")
+
+
+class _Copied(torch.autograd.Function):
+    """Tells autograd that a kernel's result is its sources, concatenated."""
+
+    @staticmethod
+    def forward(ctx: Any, boxed: list[Tensor], dim: int, *sources: Tensor) -> Tensor:
+        ctx.dim, ctx.sources = dim, [(each.shape, each.device) for each in sources]
+        # Boxed, since an input that is returned becomes a view that may not be changed in place.
+        return boxed[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        parts: Sequence[Tensor] = [grad]
+        if len(ctx.sources) > 1:
+            parts = grad.split([shape[ctx.dim] for shape, _ in ctx.sources], ctx.dim)
+        wanted = zip(parts, ctx.sources, ctx.needs_input_grad[2:], strict=True)
+        return None, None, *(part.to(device) if need else None for part, (_, device), need in wanted)
+
+
+def _with_gradient(result: Tensor, sources: list[Tensor], dim: int) -> Tensor:
+    return _Copied.apply([result], dim, *sources) if any(each.requires_grad for each in sources) else result
+
+
+def _check(route: Route, result: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
+    if not isinstance(result, Tensor):
+        raise _wrong_result(route, "a tensor", type(result).__name__)
+    if result.shape != shape:
+        raise _wrong_result(route, f"shape {tuple(shape)}", tuple(result.shape))
+    if result.dtype != dtype:
+        raise _wrong_result(route, f"dtype {dtype}", result.dtype)
+    if result.device != device:
+        raise _wrong_result(route, f"a tensor on device {device}", result.device)
+
+
+def _wrong_result(route: Route, expected: str, got: object) -> KernelResultError:
+    return KernelResultError(
+        f"backend {route.backend.name!r}: its {route.op.name} kernel must return {expected}, got {got}"
+    )

@@ -1,0 +1,248 @@
+"""Splitting a batch over devices.
+
+One walk slices the tensors and plans each replica's containers. Then all tensors for a device go to its
+kernel in one call, and the containers are built around the copies.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmops.ops._checks import as_int
+from mmops.parallel._containers import (
+    BATCH,
+    DATA_CONTAINER,
+    ELEMENT,
+    LIST,
+    SEQUENCES,
+    TAGGED,
+    TENSOR,
+    TUPLE,
+    Kind,
+    Path,
+    batch_axis,
+    holds_itself,
+    is_instances,
+    is_sample_list,
+    kind_of,
+    spell,
+)
+from mmops.parallel._copies import scatter_op
+from mmops.parallel._data_container import DataContainer
+from mmops.parallel._devices import Devices, as_devices
+
+# How to make a replica's part of an object. It is one of:
+#   (None, object, None)            the object itself
+#   (kind, container, {key: plan})  a copy of the container with those items replaced
+#   [plan, ...]                     a plan for each replica
+#   _NEXT_COPY                      the next of the tensors that were sent to the replica's device
+Plan = Any
+_NEXT_COPY = object()
+# For an object in a data element that moves itself, such as MMDetection's boxes: (_MOVES, object, None).
+_MOVES = object()
+
+
+@scatter_op.function
+def scatter(inputs: Any, devices: Devices, dim: int = 0) -> list[Any]:
+    """Split `inputs` over devices. It is differentiable, and copies no tensor that is in place already.
+
+    Tensors split as `torch.chunk` does; one with no axes goes to every device. A `DataContainer` gives each
+    device its chunk, and a `Batch` or a list of mmengine's data elements its samples. Containers keep their
+    types, and anything else is passed to each replica.
+
+    Args:
+        inputs: A tensor, or containers of them to any depth.
+        devices: Devices, their names or the accelerator's numbers; -1 is the CPU. One may come twice.
+        dim: The batch axis of the tensors. A `LayoutTensor` that names an N axis splits along that.
+
+    Returns:
+        One part for each device that is needed, in order: 5 rows over 4 devices use 3.
+    """
+    return [part for (part,) in scatter_named({"inputs": inputs}, as_devices(devices), as_int("dim", dim))]
+
+
+def scatter_kwargs(
+    inputs: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, devices: Devices, dim: int = 0
+) -> tuple[tuple[tuple[Any, ...], ...], tuple[dict[str, Any], ...]]:
+    """Split a call's arguments as `scatter` does, and return each replica's arguments and keywords."""
+    if not isinstance(inputs, tuple | list | None):
+        raise TypeError(f"inputs must be a tuple of arguments, got {type(inputs).__name__}")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict or None, got {type(kwargs).__name__}")
+    calls = scatter_call(inputs or (), kwargs or {}, as_devices(devices), as_int("dim", dim))
+    return tuple(args for args, _ in calls), tuple(keywords for _, keywords in calls)
+
+
+def scatter_call(
+    args: Sequence[Any], kwargs: Mapping[str, Any], devices: list[torch.device], dim: int
+) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+    # By position, since arguments that all happen to be data elements are no list of samples.
+    parts = scatter_named({"inputs": dict(enumerate(args)), "kwargs": dict(kwargs)}, devices, dim)
+    return [(tuple(by_position.values()), keywords) for by_position, keywords in parts]
+
+
+def scatter_named(values: dict[str, Any], devices: list[torch.device], dim: int) -> list[list[Any]]:
+    """Split several values together. Their keys name them in errors."""
+    planner = _Planner(len(devices), dim, None)
+    plans = [planner.plan(value, name, None) for name, value in values.items()]
+    if planner.collated and planner.collated != _chunk_sizes(sum(planner.collated), len(devices)):
+        # A short last batch: `collate` filled the first devices, and the plain tensors must follow suit.
+        planner = _Planner(len(devices), dim, planner.collated)
+        plans = [planner.plan(value, name, None) for name, value in values.items()]
+    parts = []
+    for replica in range(planner.replicas_needed()):
+        device = devices[replica]
+        copies = iter(scatter_op(planner.outboxes[replica], device))
+        parts.append([_build(plan, replica, copies, device) for plan in plans])
+    return parts
+
+
+def _chunk_sizes(rows: int, chunks: int) -> list[int]:
+    size = max(-(-rows // chunks), 1)
+    return [min(size, rows - start) for start in range(0, rows, size)]
+
+
+class _Planner:
+    """One walk. Where a method takes `replica`, None splits the object, and a number sends it there whole."""
+
+    def __init__(self, devices: int, dim: int, sizes: list[int] | None) -> None:
+        self.devices, self.dim, self.sizes = devices, dim, sizes
+        self.sized_rows = sum(sizes) if sizes else None
+        self.outboxes: list[list[Tensor]] = [[] for _ in range(devices)]
+        self.collated: list[int] | None = None
+        self._first_with_count: dict[int, Path] = {}
+        self._open: set[int] = set()
+
+    def replicas_needed(self) -> int:
+        if len(self._first_with_count) > 1:
+            (expected, first), (got, second), *_ = self._first_with_count.items()
+            raise ValueError(
+                f"{spell(second)} must split into as many chunks as {spell(first)}, "
+                f"which has {expected} over {self.devices} devices, got {got}"
+            )
+        return next(iter(self._first_with_count), self.devices)
+
+    def plan(self, value: Any, path: Path, replica: int | None) -> Plan:
+        kind = kind_of(type(value))
+        if kind is None:
+            return None, value, None
+        if kind is TENSOR:
+            return self._tensor(value, path, replica, self.dim)
+        return self._container(kind, value, path, replica)
+
+    def _tensor(self, tensor: Tensor, path: Path, replica: int | None, dim: int) -> Plan:
+        if replica is not None:
+            self.outboxes[replica].append(tensor)
+        else:
+            for outbox, chunk in zip(self.outboxes, self._slices(tensor, path, dim), strict=False):
+                outbox.append(chunk)
+        return _NEXT_COPY
+
+    def _slices(self, tensor: Tensor, path: Path, dim: int) -> Sequence[Tensor]:
+        shape = tensor.shape
+        if shape and not -len(shape) <= dim < len(shape):
+            raise ValueError(f"{spell(path)} must have a dim {dim} to split, got shape {tuple(shape)}")
+        if self.devices == 1 or not shape or not shape[dim]:
+            return [tensor] * self.devices
+        if tensor.layout is not torch.strided:
+            raise TypeError(f"{spell(path)} must be a dense tensor to be split, got {tensor.layout}")
+        if shape[dim] == self.sized_rows:
+            slices = tensor.split(self.sizes, dim)
+        else:
+            slices = tensor.chunk(self.devices, dim)
+        self._first_with_count.setdefault(len(slices), path)
+        if tensor.requires_grad:  # Autograd forbids changing in place one of several views made at once.
+            starts = itertools.accumulate((each.shape[dim] for each in slices), initial=0)
+            return [tensor.narrow(dim, start, end - start) for start, end in itertools.pairwise(starts)]
+        return slices
+
+    def _container(self, kind: Kind, container: Any, path: Path, replica: int | None) -> Plan:
+        identity = id(container)
+        if identity in self._open:
+            raise holds_itself(path)
+        self._open.add(identity)
+        if kind is DATA_CONTAINER:
+            plan = self._data_container(container, path, replica)
+        elif replica is None and (
+            is_sample_list(container) if kind in SEQUENCES else kind is BATCH or is_instances(kind, container)
+        ):
+            plan = self._samples(container, path)
+        else:
+            changes, dim = {}, batch_axis(container, self.dim) if kind is TAGGED else self.dim
+            for key, item in kind.items(container):
+                item_kind = kind_of(type(item))
+                if item_kind is TENSOR:
+                    changes[key] = self._tensor(item, (path, kind, key), replica, dim)
+                elif item_kind is not None:
+                    changes[key] = self._container(item_kind, item, (path, kind, key), replica)
+                elif kind is ELEMENT and hasattr(item, "to"):
+                    changes[key] = _MOVES, item, None
+            plan = (kind, container, changes) if changes or kind is not TUPLE else (None, container, None)
+        self._open.remove(identity)
+        return plan
+
+    def _samples(self, samples: Any, path: Path) -> Plan:
+        """Deal out what can be sliced like a list. Each sample stays whole."""
+        count = len(samples)
+        sizes = self.sizes if self.sizes and count == self.sized_rows else _chunk_sizes(count, self.devices)
+        if sizes:
+            self._first_with_count.setdefault(len(sizes), path)
+        if len(sizes) > 1:
+            bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+            chunks = [_slice(samples, start, end) for start, end in bounds]
+        else:
+            chunks = [_slice(samples, 0, count)] * (len(sizes) or self.devices)
+        return [self.plan(chunk, path, replica) for replica, chunk in enumerate(chunks)]
+
+    def _data_container(self, container: DataContainer, path: Path, replica: int | None) -> Plan:
+        data = container.data
+        if replica is not None or not isinstance(data, list | tuple) or not data:  # It was not collated.
+            if not container.cpu_only:
+                return self.plan(data, path, replica)
+            if replica is None and isinstance(data, Tensor):
+                return [(None, each, None) for each in self._slices(data, path, self.dim)]
+            return None, data, None
+        if len(data) > self.devices:
+            raise ValueError(
+                f"{spell(path)} must have at most one chunk for each of the {self.devices} devices, got a "
+                f"DataContainer with {len(data)}: collate with a larger samples_per_gpu"
+            )
+        self._first_with_count.setdefault(len(data), path)
+        if self.collated is None and all(sizes := [_rows(chunk) for chunk in data]):
+            self.collated = sizes
+        if container.cpu_only:
+            return [(None, chunk, None) for chunk in data]
+        return [self.plan(chunk, (path, LIST, at), at) for at, chunk in enumerate(data)]
+
+
+def _slice(samples: Any, start: int, end: int) -> Any:
+    kind = kind_of(type(samples))
+    if kind is ELEMENT and end - start == len(samples):
+        return kind.replace(samples, {})  # Its own slicing refuses when it has no instances.
+    return type(samples)(list(samples)[start:end]) if kind in SEQUENCES else samples[start:end]
+
+
+def _rows(chunk: Any) -> int:
+    """Count the samples in a chunk that `collate` made; 0 for anything else."""
+    if kind_of(type(chunk)) in (TENSOR, TAGGED):
+        return chunk.shape[0] if chunk.shape else 0
+    return len(chunk) if isinstance(chunk, list | tuple) else 0
+
+
+def _build(plan: Plan, replica: int, copies: Iterator[Tensor], device: torch.device) -> Any:
+    if plan is _NEXT_COPY:
+        return next(copies)
+    if type(plan) is list:
+        return _build(plan[replica], replica, copies, device)
+    kind, value, plans = plan
+    if plans is None:
+        return value if kind is None else value.to(device)
+    changes = {}
+    for key, each in plans.items():
+        changes[key] = next(copies) if each is _NEXT_COPY else _build(each, replica, copies, device)
+    return kind.replace(value, changes)
