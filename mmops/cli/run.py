@@ -1,0 +1,44 @@
+"""Run a script, a module or a command with mmcv.ops and mmcv.parallel served by mmops."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+
+from mmops.cli import UsageError
+from mmops.compat._inherit import python_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "mmops run [-h] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument(
+        "arguments",
+        nargs=argparse.REMAINDER,
+        metavar="ARGUMENT",
+        help="a Python script, a module, or a command such as torchrun; then its own arguments",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    arguments = options.arguments[1:] if options.arguments[:1] == ["--"] else options.arguments
+    if not arguments:
+        raise UsageError("name a script, a module or a command to run")
+    command = [sys.executable, "-m", *arguments] if options.module else _command(*arguments)
+    environment = {**os.environ, "PYTHONPATH": python_path()}
+    if os.name == "nt":  # There, exec returns to the shell while the program still runs.
+        return subprocess.call(command, env=environment)
+    # A fresh interpreter under the same process id gets argv, signals and the exit status as `python` would.
+    os.execve(command[0], command, environment)
+
+
+def _command(target: str, *arguments: str) -> list[str]:
+    program = None if target.endswith(".py") else shutil.which(target)
+    if program is None and not os.path.exists(target):
+        raise UsageError(f"{target} is neither a file nor a command on the PATH; for a module, use -m")
+    if program is None and target.endswith(".sh"):
+        raise UsageError(f"{target} is not executable; use `mmops run bash {target}`")
+    return [program, *arguments] if program else [sys.executable, target, *arguments]
