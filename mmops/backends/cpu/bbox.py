@@ -1,0 +1,80 @@
+"""Box overlaps, 16 at a time. It is bound by writing the result."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmops.backends.cpu import _memory, _threads, backend
+from mmops.backends.cpu._jit import kernel, step
+from mmops.backends.cpu._lanes import unzip
+from mmops.backends.cpu._memory import Array, flat
+from mmops.backends.cpu._overlap import PARTS, filed_boxes, intersection, read_box, with_area
+from mmops.backends.cpu._scratch import scratch
+from mmops.backends.cpu._simd import LANES, is_nan, load_first, store, store_first, where
+from mmops.backends.cpu._threads import take
+
+# A task's tile. Its columns are unpacked once, and stay in cache.
+_ROWS, _COLUMNS = 64, 2048
+_WORK_PER_PAIR = 8
+
+
+@backend.kernel("bbox_overlaps", dtypes=_memory.WIDE_DTYPES)
+def bbox_overlaps(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, offset: int) -> Tensor:
+    dtype = torch.promote_types(bboxes1.dtype, bboxes2.dtype)
+    output = _memory.empty((len(bboxes1),) if aligned else (len(bboxes1), len(bboxes2)), dtype)
+    threads = _threads.thread_count(_WORK_PER_PAIR * output.numel())
+    arrays = flat(output), flat(bboxes1.to(dtype)), flat(bboxes2.to(dtype))
+    _threads.run(_row_by_row if aligned else _all_pairs, threads, *arrays, mode == "iof", offset)
+    return output.to(bboxes1.dtype)
+
+
+@step
+def _load_boxes(boxes: Array, row: int, end: int, offset: Any) -> Any:
+    at, count = 4 * row, 4 * (end - row)
+    xs, ys = unzip(load_first(boxes, at, count), load_first(boxes, at + LANES, count - LANES))
+    at, count = at + 2 * LANES, count - 2 * LANES
+    more_xs, more_ys = unzip(load_first(boxes, at, count), load_first(boxes, at + LANES, count - LANES))
+    (x1, x2), (y1, y2) = unzip(xs, more_xs), unzip(ys, more_ys)
+    return with_area(x1, y1, x2, y2, offset)
+
+
+@step
+def _overlaps(a: Any, b: Any, of_first: bool, offset: Any) -> Any:
+    shared, union = intersection(a, b, offset), a[4] + b[4]
+    ratio = shared / a[4] if of_first else shared / (union - shared)
+    return where(is_nan(union), math.nan, where(shared > 0, ratio, 0))
+
+
+@kernel
+def _row_by_row(queue: Array, output: Array, first: Array, second: Array, of_first: bool, pad: int) -> None:
+    offset, start = first.dtype.type(pad), take(queue) * _COLUMNS
+    while start < len(output):
+        end = min(start + _COLUMNS, len(output))
+        for row in range(start, end, LANES):
+            a, b = _load_boxes(first, row, end, offset), _load_boxes(second, row, end, offset)
+            store_first(output, row, _overlaps(a, b, of_first, offset), end - row)
+        start = take(queue) * _COLUMNS
+
+
+@kernel
+def _all_pairs(queue: Array, output: Array, first: Array, second: Array, of_first: bool, pad: int) -> None:
+    rows, columns, offset = len(first) // 4, len(second) // 4, first.dtype.type(pad)
+    across, table = (columns + _COLUMNS - 1) // _COLUMNS, scratch(first, PARTS * _COLUMNS)
+    task = take(queue)
+    while task // across * _ROWS < rows:
+        top, left = task // across * _ROWS, task % across * _COLUMNS
+        count = min(columns - left, _COLUMNS)
+        for at in range(0, count, LANES):
+            boxes = _load_boxes(second, left + at, left + count, offset)
+            for part in range(PARTS):
+                store(table, at * PARTS + part * LANES, boxes[part])
+        for row in range(top, min(top + _ROWS, rows)):
+            box = read_box(first, row, offset)
+            for at in range(0, count, LANES):
+                overlaps = _overlaps(box, filed_boxes(table, at), of_first, offset)
+                store_first(output, row * columns + left + at, overlaps, count - at)
+        task = take(queue)

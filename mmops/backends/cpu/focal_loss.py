@@ -1,0 +1,176 @@
+"""Sigmoid focal loss in one pass each way.
+
+With `z` the logit, negated at the row's label, and `q = sigmoid(z)`, the loss is a factor times
+`q ** gamma * softplus(z)`. The signs and factors of a block of elements are laid out first, so that the
+arithmetic runs on full vectors however few the classes are.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmops.backends.cpu import _memory, _threads, backend
+from mmops.backends.cpu._jit import kernel, step
+from mmops.backends.cpu._lanes import exp_negative, log1p_unit
+from mmops.backends.cpu._memory import Array, flat
+from mmops.backends.cpu._scratch import scratch
+from mmops.backends.cpu._simd import (
+    LANES,
+    fma,
+    lane_sum,
+    load,
+    load_first,
+    maximum,
+    minimum,
+    splat,
+    store,
+    store_first,
+    where,
+)
+from mmops.backends.cpu._threads import take
+
+_BLOCK = 1024
+_TASK = 32 * _BLOCK
+_WORK_PER_ELEMENT = 20
+# Past this a sigmoid is exactly 0 or 1. Clamping there keeps 0 * inf out of the formulas.
+_SATURATED = 1000.0
+
+
+@backend.kernel("sigmoid_focal_loss", dtypes=_memory.ALL_DTYPES)
+def sigmoid_focal_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None, gamma: float, alpha: float, reduction: str
+) -> Tensor:
+    output = _memory.empty(input.shape if reduction == "none" else (0,), input.dtype)
+    sums = np.empty(-(-input.numel() // _TASK))
+    scale = 1 / len(input) if reduction == "mean" else 1.0
+    _run(_losses, input, target, weight, gamma, alpha, 1.0, flat(output), sums)
+    return (
+        output if reduction == "none" else torch.tensor(sums.sum() * scale, dtype=input.dtype, device="cpu")
+    )
+
+
+@sigmoid_focal_loss.backward(deterministic=True)
+def sigmoid_focal_loss_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    gamma: float,
+    alpha: float,
+    reduction: str,
+) -> Tensor:
+    grad_input, upstream, scale = _memory.empty(input.shape, input.dtype), flat(grad_output), 1.0
+    if reduction != "none":
+        upstream, scale = upstream[:0], grad_output.item() / (len(input) if reduction == "mean" else 1)
+    _run(_gradients, input, target, weight, gamma, alpha, scale, flat(grad_input), upstream)
+    return grad_input
+
+
+def _run(
+    function: Any,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    gamma: float,
+    alpha: float,
+    scale: float,
+    *arrays: Array,
+) -> None:
+    by_label = np.full(input.shape[1] + 1, scale)
+    if weight is not None:
+        by_label[:-1] = [scale * each for each in weight.tolist()]
+    threads = _threads.thread_count(_WORK_PER_ELEMENT * input.numel())
+    _threads.run(function, threads, flat(input), flat(target), by_label, gamma, alpha, *arrays)
+
+
+@step
+def _lay_out(
+    signs: Array, factors: Array, start: int, count: int, target: Array, by_label: Array, alpha: float
+) -> None:
+    """Fill in a block, row by row. The last vector of a row spills over, and the next row covers that."""
+    classes = len(by_label) - 1
+    row = start // classes
+    for begin in range(row * classes - start, count, classes):
+        label = target[row]
+        others = splat(factors, (1 - alpha) * by_label[label])
+        for at in range(max(begin, 0), min(begin + classes, count), LANES):
+            store(signs, at, splat(signs, 1))
+            store(factors, at, others)
+        if label < classes and 0 <= begin + label < count:
+            signs[begin + label], factors[begin + label] = -1, alpha * by_label[label]
+        row += 1
+
+
+@step
+def _terms(z: Any, gamma: float) -> tuple[Any, Any, Any, Any]:
+    """Return `q`, `1 - q`, `q ** gamma` and `softplus(z)`, none by a subtraction that could cancel."""
+    small = exp_negative(minimum(z, 0 - z))
+    log, large = log1p_unit(small), 1 / (1 + small)
+    q, rest = where(z < 0, small * large, large), where(z < 0, large, small * large)
+    discount = q * q if gamma == 2 else exp_negative((maximum(minimum(z, 0), -_SATURATED) - log) * gamma)
+    return q, rest, discount, maximum(z, 0) + log
+
+
+@kernel
+def _losses(
+    queue: Array,
+    input: Array,
+    target: Array,
+    by_label: Array,
+    gamma: float,
+    alpha: float,
+    output: Array,
+    sums: Array,
+) -> None:
+    """Fill `output`, unless it is empty, and `sums` with a sum for each task."""
+    signs, factors = scratch(input, _BLOCK + LANES), scratch(input, _BLOCK + LANES)
+    task = take(queue)
+    while task < len(sums):
+        total = 0.0
+        for start in range(task * _TASK, min((task + 1) * _TASK, len(input)), _BLOCK):
+            count, partial = min(len(input) - start, _BLOCK), splat(input, 0)
+            _lay_out(signs, factors, start, count, target, by_label, alpha)
+            for at in range(0, count, LANES):
+                z = load_first(input, start + at, count - at) * load(signs, at)
+                _, _, discount, softplus = _terms(z, gamma)
+                loss = discount * softplus * load_first(factors, at, count - at)
+                partial += loss
+                if len(output):
+                    store_first(output, start + at, loss, count - at)
+            total += lane_sum(partial)
+        sums[task] = total
+        task = take(queue)
+
+
+@kernel
+def _gradients(
+    queue: Array,
+    input: Array,
+    target: Array,
+    by_label: Array,
+    gamma: float,
+    alpha: float,
+    grad_input: Array,
+    upstream: Array,
+) -> None:
+    """An empty `upstream` stands for ones."""
+    signs, factors = scratch(input, _BLOCK + LANES), scratch(input, _BLOCK + LANES)
+    task = take(queue)
+    while task * _TASK < len(input):
+        for start in range(task * _TASK, min((task + 1) * _TASK, len(input)), _BLOCK):
+            count = min(len(input) - start, _BLOCK)
+            _lay_out(signs, factors, start, count, target, by_label, alpha)
+            for at in range(0, count, LANES):
+                sign = load(signs, at)
+                q, rest, discount, softplus = _terms(load_first(input, start + at, count - at) * sign, gamma)
+                slope = (
+                    discount * fma(rest * minimum(softplus, _SATURATED), gamma, q) * sign * load(factors, at)
+                )
+                if len(upstream):
+                    slope *= load_first(upstream, start + at, count - at)
+                store_first(grad_input, start + at, slope, count - at)
+        task = take(queue)

@@ -1,0 +1,41 @@
+"""Each box joins the first kept box that it overlaps enough, or is kept. The kept are tested 16 at a time."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmops.backends.cpu import _memory, backend
+from mmops.backends.cpu._jit import kernel
+from mmops.backends.cpu._lanes import first_lane
+from mmops.backends.cpu._memory import Array, flat
+from mmops.backends.cpu._overlap import PARTS, file_box, filed_boxes, iou, padded, read_box
+from mmops.backends.cpu._scratch import clear, indices, scratch
+from mmops.backends.cpu._simd import LANES
+
+
+@backend.kernel("nms_match", dtypes=_memory.WIDE_DTYPES)
+def nms_match(boxes: Tensor, iou_threshold: float) -> Tensor:
+    leaders = np.empty(len(boxes), np.int64)
+    _match(leaders, flat(boxes), iou_threshold)
+    return torch.from_numpy(leaders)
+
+
+@kernel
+def _match(leaders: Array, boxes: Array, iou_threshold: float) -> None:
+    table, kept, count = scratch(boxes, PARTS * padded(len(leaders))), indices(len(leaders)), 0
+    offset = boxes.dtype.type(0)
+    clear(table)
+    for row in range(len(leaders)):
+        box, match = read_box(boxes, row, offset), count
+        for at in range(0, count, LANES):
+            lane = first_lane(iou(box, filed_boxes(table, at), offset) >= iou_threshold)
+            if lane < LANES:
+                match = min(at + lane, count)
+                break
+        if match == count:
+            file_box(table, count, box)
+            kept[count] = row
+            count += 1
+        leaders[row] = kept[match]
