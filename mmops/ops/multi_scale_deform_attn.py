@@ -36,12 +36,13 @@ def _check_levels(value: Tensor, spatial_shapes: Tensor, level_start_index: Tens
             f"spatial_shapes must add up to the {length} positions of value, got {shapes}, "
             f"which add up to {sum(sizes)}"
         )
-    for level, (start, size) in enumerate(zip(level_start_index.tolist(), sizes, strict=True)):
-        if not 0 <= start <= length - size:
+    starts, end = level_start_index.tolist(), 0
+    for start, size in sorted(zip(starts, sizes, strict=True)):
+        if start != end:
             raise ValueError(
-                f"level_start_index[{level}] must be from 0 to {length - size}, so that the level's {size} "
-                f"positions lie within the {length} of value, got {start}"
+                f"level_start_index must lay levels of {sizes} positions end to end from 0, got {starts}"
             )
+        end += size
 
 
 _op = TensorOp(

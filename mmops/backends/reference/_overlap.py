@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 
 def area(boxes: Tensor, offset: int) -> Tensor:
+    """Return the area, or NaN if a corner is not finite."""
     x1, y1, x2, y2 = boxes.unbind(-1)
-    return (x2 - x1 + offset) * (y2 - y1 + offset)
+    return ((x2 - x1 + offset) * (y2 - y1 + offset)).masked_fill(~boxes.isfinite().all(-1), math.nan)
 
 
 def intersection(a: Tensor, b: Tensor, offset: int) -> Tensor:

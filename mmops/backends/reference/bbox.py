@@ -21,7 +21,6 @@ def bbox_overlaps(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, of
 
 
 def _overlaps(a: Tensor, b: Tensor, mode: str, offset: int) -> Tensor:
-    shared = intersection(a, b, offset)
-    whole = area(a, offset) if mode == "iof" else area(a, offset) + area(b, offset) - shared
-    finite = a.isfinite().all(-1) & b.isfinite().all(-1)
-    return torch.where(shared > 0, shared / whole, 0).masked_fill(~finite, math.nan)
+    shared, both = intersection(a, b, offset), area(a, offset) + area(b, offset)
+    whole = area(a, offset) if mode == "iof" else both - shared
+    return torch.where(shared > 0, shared / whole, 0).masked_fill(both.isnan(), math.nan)

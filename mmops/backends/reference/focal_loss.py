@@ -25,7 +25,8 @@ def sigmoid_focal_loss(
 
     def losses(logits: Tensor, part: slice) -> Tensor:
         is_label = labels[part, None] == torch.arange(classes, device=input.device)
-        wrong = torch.where(is_label, -logits, logits).to(dtype).clamp(min=-_SATURATED)
+        wrong = torch.where(is_label, -logits, logits).to(dtype)
+        wrong = wrong.masked_fill(wrong < -_SATURATED, -_SATURATED)  # `clamp` would zero a NaN's gradient.
         loss = (gamma * logsigmoid(wrong.clamp(max=_SATURATED))).exp() * -logsigmoid(-wrong)
         loss = torch.where(is_label, alpha * loss, (1 - alpha) * loss) * row_weights[part, None]
         return loss if reduction == "none" else loss.sum(1)
