@@ -96,6 +96,7 @@ class Backend:
         self.emulated_on = emulated_on
         self._module = kernels
         self._unavailable = unavailable
+        self._asked = False
         self._reason: str | None = None
         self._kernels: dict[str, Kernel] = {}
 
@@ -145,13 +146,17 @@ class Backend:
 
     def why_unavailable(self) -> str | None:
         """Return why this backend can't run on this machine, or None if it can."""
-        if self._unavailable is not None:
+        if self._unavailable is not None and not self._asked:
             try:
                 self._reason = self._unavailable() or None
             except Exception as error:
                 self._mark_broken("its availability check", error)
-            self._unavailable = None
+            self._asked = True
         return self._reason
+
+    def _forget_availability(self) -> None:
+        self._asked, self._reason = False, None
+        registry.routes.clear()
 
     def find_kernel(self, op: Op) -> Kernel | None:
         """Return the kernel for `op`, importing it if need be; None if there is none that can run."""

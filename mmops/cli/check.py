@@ -19,13 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("backend", help="a name that `mmops info` lists")
     parser.add_argument("ops", nargs="*", metavar="op", help="check only these ops (default: all)")
     parser.add_argument("--device", help="such as cuda:0 (default: the last device of each type served)")
+    parser.add_argument("--simulate-mlu", action="store_true", help="first add two simulated MLUs")
     parser.add_argument("--traceback", action="store_true", help="print the traceback of each failure")
 
 
 def run(options: argparse.Namespace) -> int:
-    from mmops.testing import conformance
+    from mmops.testing import conformance, simulate_mlu
     from mmops.testing.report import Report
 
+    if options.simulate_mlu:
+        simulate_mlu()
     try:
         cases = list(conformance.cases([options.backend], options.ops, options.device))
     except ValueError as error:

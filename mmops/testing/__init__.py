@@ -1,5 +1,6 @@
 """Samples for each op, and the conformance suite that runs them on any backend and device."""
 
+from mmops.testing._simulator import simulate_mlu
 from mmops.testing.closeness import assert_close
 from mmops.testing.sample import ErrorInput, Make, Sample, error_inputs, sample_inputs
 from mmops.testing.targets import devices, temporary_backend
@@ -12,5 +13,6 @@ __all__ = [
     "devices",
     "error_inputs",
     "sample_inputs",
+    "simulate_mlu",
     "temporary_backend",
 ]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mmops._core import registry
-from mmops.testing import targets
+from mmops.testing import simulate_mlu, targets
 from mmops.testing.conformance import Case
 from mmops.testing.report import FAILED, NOT_PROVIDED, PASSED, Report, Result
 
@@ -24,6 +24,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="NAME",
         help="also run the conformance suite on this backend, and give tests its devices as `device`",
     )
+    group.addoption("--mmops-simulate-mlu", action="store_true", help="first add two simulated MLUs")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("mmops_simulate_mlu"):
+        simulate_mlu()
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
