@@ -21,9 +21,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # At the end of a stated layout, any further axes. Alone, any layout: the function then gets the argument
 # still tagged, to find its axes by name, and is called once for each sample of a `Batch`.
 ANY = "..."
+# For a Module whose options decide the layout, a function of the Module.
+Stated = str | Callable[[Any], str]
 
 
-def takes_layouts(returns: str, **inputs: str) -> Callable[[Function], Function]:
+def takes_layouts(returns: Stated, **inputs: Stated) -> Callable[[Function], Function]:
     """Let a function or a Module's `forward` that is no op's own take tagged tensors.
 
     Args:
@@ -34,7 +36,7 @@ def takes_layouts(returns: str, **inputs: str) -> Callable[[Function], Function]
 
 
 def with_layouts(
-    function: Function, inputs: Mapping[str, str], outputs: Sequence[tuple[str, str]]
+    function: Function, inputs: Mapping[str, Stated], outputs: Sequence[tuple[Stated, str]]
 ) -> Function:
     """Wrap `function`. Each of `outputs` is a layout, and the input whose axis order it follows."""
     names = list(inspect.signature(function).parameters)
@@ -53,11 +55,13 @@ def with_layouts(
 def _call_tagged(
     function: Callable[..., Any],
     names: Sequence[str],
-    inputs: Mapping[str, str],
-    outputs: Sequence[tuple[str, str]],
+    stated_inputs: Mapping[str, Stated],
+    stated_outputs: Sequence[tuple[Stated, str]],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> Any:
+    inputs = {name: each if isinstance(each, str) else each(args[0]) for name, each in stated_inputs.items()}
+    outputs = [(each if isinstance(each, str) else each(args[0]), like) for each, like in stated_outputs]
     named = [*zip(names, args, strict=False), *kwargs.items()]
     given = dict(named)
     positional = len(named) - len(kwargs)
