@@ -1,0 +1,72 @@
+"""Every Triton kernel, in every dtype, compiled ahead of time for sm_80 and sm_90."""
+
+import importlib
+import pkgutil
+
+import pytest
+
+from tests.cuda.kernels import triton_ops  # isort: skip  # Skips this module where Triton is absent.
+
+import triton
+
+from mmops.backends import cuda
+from mmops.backends.cuda._launch import Launcher
+from tests.cuda.compiler import ARCHITECTURES, main_variants, resources, sample_variants
+
+pytestmark = pytest.mark.skipif(cuda.INTERPRETED, reason="TRITON_INTERPRET replaces the compiler")
+
+# The least that any GPU since sm_80 gives a block.
+_SHARED_BYTES = 99 * 1024
+
+
+def _first_of_each(variants, *kinds):
+    """Return the variants that are the first of their kernel in any of these respects."""
+    firsts = {}
+    for variant in variants:
+        for kind in kinds:
+            firsts.setdefault((variant.function, kind, getattr(variant, kind)), variant)
+    return list(dict.fromkeys(firsts.values()))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("op", triton_ops())
+def test_compiles_without_spills(op, architecture):
+    """Each dtype and each path of each kernel, at the benchmarks' sizes where they reach it."""
+    variants = _first_of_each(main_variants(op) + sample_variants(op), "pointer_types", "switches")
+    assert variants
+    for variant in variants:
+        compiled = variant.compile(architecture)
+        used = resources(compiled)
+        print(f"{variant}: {used}, {compiled.metadata.shared} bytes shared")
+        assert compiled.metadata.shared <= _SHARED_BYTES, str(variant)
+        # CUDA's sine and cosine keep a table on the stack, for huge angles.
+        allowed = 32 if "__cudart_i2opi" in compiled.asm["ptx"] else 0
+        if not any("fp64" in each for each in variant.pointer_types):
+            assert used["STACK"] + used["LOCAL"] <= allowed, f"{variant} spills: {used}"
+
+
+@pytest.mark.parametrize("op", triton_ops())
+def test_each_path_has_sound_types_in_float64(op):
+    """A loop may not change a variable's dtype, and the interpreter lets it."""
+    wide = [each for each in sample_variants(op) if any("fp64" in kind for kind in each.pointer_types)]
+    for variant in {(each.function, each.pointer_types, each.switches): each for each in wide}.values():
+        variant.check_types()
+
+
+def test_no_kernel_escapes():
+    names = [each.name for each in pkgutil.iter_modules(cuda.__path__, f"{cuda.__name__}.")]
+    members = [each for name in names for each in vars(importlib.import_module(name)).values()]
+    functions = [each.jitted if isinstance(each, Launcher) else each for each in members]
+    unreached = {each.fn for each in functions if isinstance(each, triton.JITFunction)}
+    variants = [each for op in triton_ops() for each in main_variants(op) + sample_variants(op)]
+    reached = [each.function for each in variants]
+    reached += [value for each in variants for value in each.details["constants"].values()]
+    while reached:
+        function = reached.pop()
+        if isinstance(function, triton.JITFunction) and function.fn in unreached:
+            unreached.remove(function.fn)
+            mentioned = function.fn.__code__.co_names
+            scopes = [function.fn.__globals__]
+            scopes += [vars(scopes[0][name]) for name in mentioned if type(scopes[0].get(name)) is type(cuda)]
+            reached += [scope.get(name) for scope in scopes for name in mentioned]
+    assert not unreached, f"no sample or benchmark reaches {sorted(each.__name__ for each in unreached)}"

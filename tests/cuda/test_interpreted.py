@@ -1,0 +1,34 @@
+"""The conformance suite on the Triton kernels of every op, in the interpreter."""
+
+import pytest
+import torch
+
+from mmops.testing.conformance import NotProvided, cases
+from mmops.testing.sample import inputs_of
+from tests.cuda.interpreter import on_cuda
+from tests.cuda.kernels import kernel_of, triton_ops
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the suite itself runs them on the GPU")
+
+_SERVED = [
+    pytest.param(name, dtype, id=f"{name}-{str(dtype).removeprefix('torch.')}")
+    for name, op in triton_ops().items()
+    for dtype in inputs_of(name).dtypes
+    if dtype != torch.float64 or dtype in (kernel_of(op).dtypes or (dtype,))
+]
+
+
+@pytest.mark.parametrize(("op", "dtype"), _SERVED)
+@on_cuda
+def test_conformance(device, op, dtype):
+    passed = []
+    for case in cases(["cuda"], [op]):
+        if case.dtype == dtype:
+            try:
+                case.run()
+            except NotProvided:
+                continue
+            except Exception as error:
+                raise AssertionError(str(case)) from error
+            passed.append(case.check.__name__)
+    assert "values" in passed
