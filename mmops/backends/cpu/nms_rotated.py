@@ -1,0 +1,171 @@
+"""Greedy NMS of rotated boxes and quadrilaterals, in linear memory and about linear time.
+
+The boxes of a class lie along a Z-order curve, as the leaves of a tree of bounds with 16 children a node.
+Unlike a grid, that suits long, thin boxes beside small ones. Each kept box descends the tree, and clips
+only the waiting boxes whose bounds and areas allow an IoU over the threshold. Threads share out classes.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmops.backends.cpu import _memory, _polygons, _sorting, _threads, backend
+from mmops.backends.cpu._jit import kernel, step
+from mmops.backends.cpu._memory import Array, flat
+from mmops.backends.cpu._polygons import FIELDS, SCRATCH, bounds_of, lane_bits, lowest_bit, overlaps
+from mmops.backends.cpu._scratch import indices, scratch
+from mmops.backends.cpu._simd import LANES, load, maximum, minimum
+from mmops.backends.cpu._threads import take
+
+# Each number with a 0 before each of its bits.
+_SPACED_BITS = sum((np.arange(256) >> bit & 1) << 2 * bit for bit in range(8))
+# A block of the tree is 16 nodes, as a vector each of x1, y1, x2, y2 and area.
+_BLOCK = 5 * LANES
+_WORK_PER_BOX = 3000
+
+
+def nms(
+    dets: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    iou_threshold: float,
+    max_num: int,
+    clockwise: bool = True,
+) -> Tensor:
+    boxes, (count, fields) = flat(dets), dets.shape
+    order, by_place = _sorting.by_falling_score(flat(scores)), _z_order(boxes, fields)
+    by_score, ends = order, np.array([count])
+    if labels is not None:
+        by_score, keys = order.copy(), flat(labels)
+        _sorting.sort_by(by_score, keys)
+        _sorting.sort_by(by_place, keys)
+        ends = np.append(np.flatnonzero(np.diff(keys[by_score])) + 1, count)
+    place = np.empty_like(order)
+    place[by_place] = np.arange(count)
+    prepared = _polygons.prepare(boxes.reshape(count, fields).take(by_place, 0).ravel(), fields, clockwise)
+    # An IoU is over the threshold if it still is once both are rounded to the boxes' dtype.
+    rounded = boxes.dtype.type(min(iou_threshold, 1))
+    threshold = float(rounded) + float(np.spacing(rounded)) / 2 * (dets.dtype == torch.float32)
+    kept = np.zeros(count, np.bool_)
+    threads = min(_threads.thread_count(_WORK_PER_BOX * count), len(ends))
+    _threads.run(_suppress, threads, kept, prepared, fields, place[by_score], ends, threshold, max_num)
+    order = order[kept[place[order]]]
+    return torch.from_numpy(order[:max_num] if max_num > 0 else order)
+
+
+backend.kernel("nms_rotated", dtypes=_memory.WIDE_DTYPES)(nms)
+backend.kernel("nms_quadri", dtypes=_memory.WIDE_DTYPES)(nms)
+
+
+def _z_order(boxes: Array, fields: int) -> Array:
+    """Order boxes by the ranks of their first x and y, which unlike the values no outlier can crowd."""
+    count = len(boxes) // fields
+    order, keys = np.arange(count), np.zeros(count, np.int64)
+    if count > LANES * LANES:
+        cells = _SPACED_BITS[order * len(_SPACED_BITS) // count]
+        for axis in (0, 1):
+            keys[_sorting.by_falling_score(boxes[axis::fields].copy())] |= cells << axis
+        _sorting.sort_by(order, keys)
+    return order
+
+
+@step
+def _slot(node: int) -> int:
+    return (node >> 4) * _BLOCK + (node & 15)
+
+
+@step
+def _build(tree: Array, prepared: Any, first: int, count: int, leaves: int) -> int:
+    """Fill in the tree and return its top block. Node `leaves + b` holds the bounds of block `b`."""
+    shapes, bounds = prepared
+    for at in range(len(tree)):
+        tree[at] = math.inf if at % _BLOCK < 2 * LANES else -math.inf
+    for node in range(count):
+        box = (*bounds_of(bounds, first + node), shapes[FIELDS * (first + node)])
+        for field in range(5 if box[4] > 0 else 0):
+            tree[_slot(node) + field * LANES] = box[field]
+    block = 0
+    while LANES * (block + 1) < leaves + block:
+        parent = _slot(leaves + block)
+        for child in range(block * _BLOCK, block * _BLOCK + LANES):
+            for low in range(0, 2 * LANES, LANES):
+                high = low + 2 * LANES
+                tree[parent + low] = min(tree[parent + low], tree[child + low])
+                tree[parent + high] = max(tree[parent + high], tree[child + high])
+        block += 1
+    return block
+
+
+@step
+def _find_rivals(
+    pairs: Array, stack: Array, tree: Array, top: int, leaves: int, first: int, own: Any, threshold: float
+) -> int:
+    """Pair a box with the waiting boxes that it may suppress, and return how many those are."""
+    number, box, area = own
+    threshold *= 1 - 1e-9  # These are bounds, rounded otherwise than the IoU.
+    stack[0], depth, count = top, 1, 0
+    while depth:
+        depth -= 1
+        at, node = stack[depth] * _BLOCK, stack[depth] * LANES
+        width = minimum(load(tree, at + 2 * LANES), box[2]) - maximum(load(tree, at), box[0])
+        height = minimum(load(tree, at + 3 * LANES), box[3]) - maximum(load(tree, at + LANES), box[1])
+        shared = maximum(width, 0) * maximum(height, 0)
+        if node >= leaves:
+            near = lane_bits(shared > threshold * area)
+            while near:
+                stack[depth] = node + lowest_bit(near) - leaves
+                depth, near = depth + 1, near & (near - 1)
+        else:
+            areas = load(tree, at + 4 * LANES)
+            shared = minimum(minimum(shared, areas), area)
+            near = lane_bits((shared > 0) & (shared > threshold * (areas - shared + area)))
+            while near:
+                pairs[2 * count], pairs[2 * count + 1] = number, first + node + lowest_bit(near)
+                count, near = count + 1, near & (near - 1)
+    return count
+
+
+@kernel
+def _suppress(
+    queue: Array,
+    kept: Array,
+    prepared: Any,
+    fields: int,
+    by_score: Array,
+    ends: Array,
+    threshold: float,
+    max_num: int,
+) -> None:
+    shapes, bounds = prepared
+    work, stack = scratch(shapes, SCRATCH), indices(LANES * LANES)
+    group = take(queue)
+    while group < len(ends):
+        first = ends[group - 1] if group else 0
+        count = ends[group] - first
+        blocks = -(-count // LANES)
+        tree = scratch(shapes, (blocks + blocks // (LANES - 1) + 2) * _BLOCK)
+        pairs, values = indices(2 * count), scratch(shapes, blocks * LANES)
+        top, wanted = _build(tree, prepared, first, count, blocks * LANES), max_num
+        for at in range(first, first + count):
+            box = by_score[at]
+            area = shapes[FIELDS * box]
+            if area > 0:
+                # A leaf that is kept or suppressed has an infinite x1, and so meets nothing.
+                if tree[_slot(box - first)] == math.inf:
+                    continue
+                tree[_slot(box - first)] = math.inf
+                own = box, bounds_of(bounds, box), area
+                rivals = _find_rivals(pairs, stack, tree, top, blocks * LANES, first, own, threshold)
+                overlaps(values, work, shapes, shapes, pairs, rivals, fields, False)
+                for rival in range(rivals):
+                    if values[rival] > threshold:
+                        tree[_slot(pairs[2 * rival + 1] - first)] = math.inf
+            kept[box], wanted = True, wanted - 1
+            if wanted == 0:
+                break
+        group = take(queue)
