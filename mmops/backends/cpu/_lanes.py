@@ -32,10 +32,12 @@ def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def _polynomial(builder: Any, x: Any, coefficients: Sequence[float]) -> Any:
-    total = _like(x, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = _fma(builder, total, x, _like(x, coefficient))
-    return total
+    """Emit Estrin's scheme. Horner's has a few operations less, but each waits for the one before."""
+    terms = [_like(x, coefficient) for coefficient in coefficients]
+    while len(terms) > 1:
+        pairs = [_fma(builder, high, x, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], builder.fmul(x, x)
+    return terms[0]
 
 
 def _pick(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:

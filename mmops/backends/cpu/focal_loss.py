@@ -135,7 +135,7 @@ def _losses(
             count, partial = min(len(input) - start, _BLOCK), splat(input, 0)
             _lay_out(signs, factors, start, count, target, by_label, alpha)
             for at in range(0, count, LANES):
-                z = load_first(input, start + at, count - at) * load(signs, at)
+                z = load_first(input, start + at, count - at) * load_first(signs, at, count - at)
                 _, _, discount, softplus = _terms(z, gamma)
                 loss = discount * softplus * load_first(factors, at, count - at)
                 partial += loss
