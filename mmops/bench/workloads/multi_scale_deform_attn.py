@@ -22,14 +22,14 @@ def _inputs(setup: Setup) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _with_grid_sample(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-    """What a model does without a compiled op: `grid_sample` on each level, and a weighted sum."""
-    maps = value.permute(0, 2, 3, 1).flatten(0, 1).split(_SIZES, dim=2)
-    grids = (2 * locations - 1).transpose(1, 2).flatten(0, 1).unbind(2)
-    shares = weights.transpose(1, 2).flatten(0, 1).unbind(2)
+    """`grid_sample` on each level, and a weighted sum. Quickest with channels last and queries inmost."""
     total = value.new_zeros(())
-    for level, shape, grid, share in zip(maps, _LEVELS, grids, shares, strict=True):
-        samples = grid_sample(level.unflatten(2, shape), grid, align_corners=False)
-        total = total + (samples * share[:, None]).sum(3)
+    levels = zip(value.split(_SIZES, dim=1), _LEVELS, locations.unbind(3), weights.unbind(3), strict=True)
+    for level, shape, places, shares in levels:
+        maps = level.transpose(1, 2).reshape(-1, *shape, _CHANNELS).permute(0, 3, 1, 2)
+        grid = (2 * places - 1).permute(0, 2, 3, 1, 4).flatten(0, 1)
+        samples = grid_sample(maps, grid, align_corners=False)
+        total = total + (samples * shares.permute(0, 2, 3, 1).flatten(0, 1)[:, None]).sum(2)
     return total.view(len(value), _HEADS * _CHANNELS, -1).transpose(1, 2).contiguous()
 
 
