@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mmops._core.arguments import Output, coordinate, feature, index
 from mmops._core.tensor_op import TensorOp
-from mmops.ops._checks import INTEGER_DTYPES, as_bool, as_float, as_int, check_tensor
+from mmops.ops._checks import FLOAT_DTYPES, INTEGER_DTYPES, as_bool, as_float, as_int, check_tensor
 
 __all__ = [
     "MultiScaleDeformableAttention",
@@ -20,6 +20,7 @@ __all__ = [
 ]
 
 Integers = Tensor | Sequence[Any]
+_MASKS = (torch.bool, *INTEGER_DTYPES, *FLOAT_DTYPES)
 
 
 def _attended_shape(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, *_: Any) -> Any:
@@ -223,6 +224,7 @@ class MultiScaleDeformableAttention(nn.Module):
         images, queries = query.shape[:2]
         value = self.value_proj(self._batch_major("value", value, images))
         if key_padding_mask is not None:
+            check_tensor("key_padding_mask", key_padding_mask, value.shape[:2], dtypes=_MASKS, beside=value)
             value = value.masked_fill(key_padding_mask.bool().unsqueeze(-1), 0)
 
         # Half precision can't tell the pixels of a large map apart.
