@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from mmops._core.arguments import Output, coordinate, feature
+from mmops._core.tagging import takes_layouts
 from mmops._core.tensor_op import TensorOp
 from mmops.ops._checks import as_int, check_tensor
 
@@ -139,6 +140,7 @@ class CARAFEPack(nn.Module):
     def feature_reassemble(self, x: Tensor, mask: Tensor) -> Tensor:
         return carafe(x, mask, self.up_kernel, self.up_group, self.scale_factor)
 
+    @takes_layouts("NCHW", x="NCHW")
     def forward(self, x: Tensor) -> Tensor:
         mask = self.kernel_normalizer(self.content_encoder(self.channel_compressor(x)))
         return self.feature_reassemble(x, mask)

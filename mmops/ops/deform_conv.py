@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmops._core.arguments import coordinate, feature
+from mmops._core.tagging import takes_layouts
 from mmops._core.tensor_op import TensorOp
 from mmops.ops import _deform_conv
 from mmops.ops._checks import as_bool, check_tensor
@@ -115,5 +116,6 @@ class DeformConv2dPack(DeformConv2d):
     def init_offset(self) -> None:
         _deform_conv.zero_parameters(self.conv_offset)
 
+    @takes_layouts("NCHW", x="NCHW")
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(x, self.conv_offset(x))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from mmops._core.tagging import takes_layouts
 from mmops.ops._checks import FLOAT_DTYPES, INTEGER_DTYPES, as_pair, check_tensor
 
 __all__ = ["MaskedConv2d", "masked_conv2d"]
@@ -16,6 +17,7 @@ def _keep_masked(output: Tensor, mask: Tensor) -> Tensor:
     return output.where((mask if mask.dtype == torch.bool else mask > 0).unsqueeze(1), 0)
 
 
+@takes_layouts("NCHW", features="NCHW", mask="NHW")
 def masked_conv2d(
     features: Tensor,
     mask: Tensor,
@@ -45,6 +47,7 @@ def masked_conv2d(
 class MaskedConv2d(nn.Conv2d):
     """An `nn.Conv2d` whose `forward` may also take the `mask` of `masked_conv2d`."""
 
+    @takes_layouts("NCHW", input="NCHW", mask="NHW")
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None:
             return super().forward(input)

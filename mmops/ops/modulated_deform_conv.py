@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmops._core.arguments import coordinate, feature
+from mmops._core.tagging import takes_layouts
 from mmops._core.tensor_op import TensorOp
 from mmops.ops import _deform_conv
 from mmops.ops._checks import as_bool, check_tensor
@@ -133,6 +134,7 @@ class ModulatedDeformConv2dPack(ModulatedDeformConv2d):
         if hasattr(self, "conv_offset"):  # The base class calls this before there is one.
             _deform_conv.zero_parameters(self.conv_offset)
 
+    @takes_layouts("NCHW", x="NCHW")
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         samples = self.conv_offset.out_channels // 3
         offset, logits = self.conv_offset(x).split([2 * samples, samples], dim=1)

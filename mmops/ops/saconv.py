@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mmops._core.tagging import takes_layouts
 from mmops.ops._checks import as_bool, as_pair, check_tensor
 from mmops.ops._deform_conv import Size, zero_parameters
 from mmops.ops.deform_conv import deform_conv2d
@@ -68,6 +69,7 @@ class SAConv2d(nn.Conv2d):
         nn.init.zeros_(self.weight_diff)
         nn.init.ones_(self.switch.get_parameter("bias"))
 
+    @takes_layouts("NCHW", x="NCHW")
     def forward(self, x: Tensor) -> Tensor:
         check_tensor("x", x, ("N", self.in_channels, "H", "W"))
         x = x + self.pre_context(x.mean((2, 3), keepdim=True))
