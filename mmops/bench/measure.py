@@ -13,10 +13,13 @@ from pathlib import Path
 
 import torch
 
+from mmops._core.dispatch import pin
+from mmops._core.registry import REFERENCE
 from mmops.bench.workload import Call, Contest, Setup, Workload
 from mmops.testing.calls import tensors_in
 
 SCRATCH_ALLOWANCE_MB = 64
+REFERENCE_SCRATCH_MB = 2000
 _ROUNDS = 3
 
 
@@ -62,6 +65,8 @@ def measure(workload: Workload, device: torch.device, seconds: float, growth: bo
     result.ratio = min(times.values()) / result.ms if times else None
     result.scratch_mb = scratch_mb(contest.ours, device)
     result.max_scratch_mb = sum(each.nbytes for each in contest.inputs) / 1e6 + SCRATCH_ALLOWANCE_MB
+    if pin.name == REFERENCE:
+        result.max_scratch_mb = REFERENCE_SCRATCH_MB
     if growth and workload.max_growth:
         sizes = {"small": contest.ours, "large": _build(workload, Setup(device, scale=10)).ours}
         times = _median_ms(sizes, device, seconds)

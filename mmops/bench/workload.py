@@ -109,6 +109,6 @@ def find_workloads(names: Sequence[str], device_type: str) -> list[Workload]:
     return list(chosen.values())
 
 
-def training(forward: Call, inputs: Sequence[Tensor], upstream: Tensor) -> Call:
+def training(forward: Call, inputs: Sequence[Tensor], upstream: Tensor | Sequence[Tensor]) -> Call:
     """Return a call of `forward` and its backward, which gives the gradients of `inputs`."""
     return lambda: torch.autograd.grad(forward(), inputs, upstream)

@@ -7,6 +7,7 @@ import itertools
 from torch import Tensor, nn
 
 from mmops._core.arguments import coordinate, feature
+from mmops._core.tagging import takes_layouts
 from mmops._core.tensor_op import TensorOp
 from mmops.ops import _rois
 from mmops.ops._checks import as_float, as_int, check_tensor, has_shape
@@ -121,6 +122,7 @@ class DeformRoIPoolPack(DeformRoIPool):
         self.deform_fc_channels = as_int("deform_fc_channels", deform_fc_channels, 1)
         self.offset_fc = self._predictor(hidden_layers=2, planes=2)
 
+    @takes_layouts("NCHW", input="NCHW")
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
         return self._pool_twice(input, rois)[0]
 
@@ -161,6 +163,7 @@ class ModulatedDeformRoIPoolPack(DeformRoIPoolPack):
         )
         self.mask_fc = self._predictor(hidden_layers=1, planes=1).append(nn.Sigmoid())
 
+    @takes_layouts("NCHW", input="NCHW")
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
         pooled, plain = self._pool_twice(input, rois)
         return pooled * self.mask_fc(plain).unflatten(1, (1, *self.output_size))
