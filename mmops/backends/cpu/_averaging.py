@@ -12,44 +12,48 @@ from mmops.backends.cpu._bins import Pooling, X, Y, axis_weights, bin_axis, max_
 from mmops.backends.cpu._jit import kernel, step
 from mmops.backends.cpu._memory import Array, flat
 from mmops.backends.cpu._scratch import clear, indices, scratch
-from mmops.backends.cpu._simd import LANES, fma, lane_sum, load, load_first, splat, store
-from mmops.backends.cpu._staging import read_rows, write_rows
+from mmops.backends.cpu._simd import LANES, fma, lane_sum, load, load_first, splat, store, transpose_tile
+from mmops.backends.cpu._staging import read_rows, window_of, write_rows
 from mmops.backends.cpu._threads import take
 
 
-def forward(input: Tensor, rois: Tensor, offset: Tensor | None, call: Any) -> Tensor:
-    boxes, shifts = _coordinates(rois, offset)
-    rows = _staging.pixel_rows(input, boxes, call[6], shifts, call[9])
-    return _pooling.pool(_pool, input, len(boxes) // 5, call[4:6], rows, boxes, shifts, call)
+def forward(input: Tensor, rois: Tensor, offset: Tensor | None, fields: Any) -> Tensor:
+    (boxes, shifts), call = _coordinates(rois, offset), Pooling(*fields)
+    rows, planes = _staging.rows_or_window(input, boxes, call.scale, shifts, call.gamma)
+    count, size = len(boxes) // 5, (call.bins_y, call.bins_x)
+    order = _pooling.nearby_order(boxes, call.scale) if count > LANES else None
+    arrays = rows, planes, boxes, shifts
+    return _pooling.pool(_pool, input, count, size, *arrays, fields, order=order, alone=len(planes) > 0)
 
 
 def input_gradient(
-    grad_output: Tensor, input: Tensor, rois: Tensor, offset: Tensor | None, call: Any
+    grad_output: Tensor, input: Tensor, rois: Tensor, offset: Tensor | None, fields: Any
 ) -> Tensor:
-    return _pooling.spread(_spread, grad_output, input, *_coordinates(rois, offset), call)
-
-
-def offset_gradient(grad_output: Tensor, input: Tensor, rois: Tensor, offset: Tensor, call: Any) -> Tensor:
     boxes, shifts = _coordinates(rois, offset)
-    rows = _staging.pixel_rows(input, boxes, call[6], shifts, call[9])
+    order = _pooling.nearby_order(boxes, Pooling(*fields).scale)
+    return _pooling.spread(_spread, grad_output, input, order, boxes, shifts, fields)
+
+
+def offset_gradient(grad_output: Tensor, input: Tensor, rois: Tensor, offset: Tensor, fields: Any) -> Tensor:
+    (boxes, shifts), call = _coordinates(rois, offset), Pooling(*fields)
+    rows = _staging.pixel_rows(input, boxes, call.scale, shifts, call.gamma)
     gradient = _memory.empty(offset.shape, rois.dtype)
-    upstream = flat(grad_output), _staging.layout_of(grad_output)
-    _threads.run(
-        _slopes, _pooling.threads_for(grad_output), flat(gradient), *upstream, rows, boxes, shifts, call
-    )
+    arrays = flat(gradient), flat(grad_output), _staging.layout_of(grad_output), rows, boxes, shifts
+    order = _pooling.nearby_order(boxes, call.scale)
+    _threads.run(_slopes, _pooling.threads_for(grad_output), *arrays, fields, order=order)
     return gradient.to(offset.dtype)
 
 
 def _coordinates(rois: Tensor, offset: Tensor | None) -> tuple[Array, Array]:
     boxes = flat(rois)
-    return boxes, boxes[:0] if offset is None else flat(offset.to(rois.dtype))
+    return boxes, boxes[:0] if offset is None else flat(offset).astype(boxes.dtype, copy=False)
 
 
 @step
 def _weigh_bin(
     taps: Any,
     slopes: Any,
-    stride: int,
+    strides: tuple[int, int],
     rois: Array,
     offset: Array,
     roi: int,
@@ -69,17 +73,17 @@ def _weigh_bin(
     at = slot * max_taps(call)
     if moved or column == 0:
         axis = bin_axis(axis_y, row, reach_y * offset[(2 * roi + Y) * bins + bin] if moved else zero, rois)
-        counts[0] = axis_weights(
-            pixels, weights, slopes, 0, axis, call.height, call.width * stride, call.ratio, rois
-        )
+        counts[0] = axis_weights(pixels, weights, slopes, 0, axis, call.height, strides[0], call.ratio, rois)
     if moved or row == 0:
         axis = bin_axis(axis_x, column, reach_x * offset[(2 * roi + X) * bins + bin] if moved else zero, rois)
-        counts[slot] = axis_weights(pixels, weights, slopes, at, axis, call.width, stride, call.ratio, rois)
+        counts[slot] = axis_weights(
+            pixels, weights, slopes, at, axis, call.width, strides[1], call.ratio, rois
+        )
     return 0, -1 if counts[slot] < 0 else counts[0], at, at + counts[slot]
 
 
 @step
-def _accumulate_bin(
+def accumulate_bin(
     tile: Array, at: int, rows: Array, origin: int, channels: int, taps: Any, spans: Any
 ) -> None:
     """Sum a bin's pixels, 128 channels at a time: eight sums hide the latency of a multiply-add."""
@@ -107,10 +111,48 @@ def _accumulate_bin(
         store(tile, at + channel, total)
 
 
+@step
+def _read_window(
+    window: Array, planes: Array, rois: Array, offset: Array, roi: int, call: Pooling
+) -> tuple[int, int]:
+    """Transpose the pixels that an RoI can read. Return where pixel 0, 0 would be, and a row's length."""
+    (top, bottom), (left, right) = window_of(
+        rois, offset, roi, call.height, call.width, call.scale, call.gamma
+    )
+    pitch, pixels = (right - left) * call.channels, call.height * call.width
+    for channel in range(0, call.channels, LANES):
+        plane, count = (
+            (int(rois[5 * roi]) * call.channels + channel) * pixels,
+            min(call.channels - channel, LANES),
+        )
+        for y in range(top, bottom):
+            for x in range(left, right, LANES):
+                to = (y - top) * pitch + (x - left) * call.channels + channel
+                transpose_tile(
+                    window,
+                    to,
+                    call.channels,
+                    planes,
+                    plane + y * call.width + x,
+                    pixels,
+                    count,
+                    min(right - x, LANES),
+                )
+    return -top * pitch - left * call.channels, pitch
+
+
 @kernel
 def _pool(
-    queue: Array, pooled: Array, layout: Any, rows: Array, rois: Array, offset: Array, fields: Any
+    queue: Array,
+    pooled: Array,
+    layout: Any,
+    rows: Array,
+    planes: Array,
+    rois: Array,
+    offset: Array,
+    fields: Any,
 ) -> None:
+    """`rows` and `planes` are what `rows_or_window` returned."""
     call = Pooling(*fields)
     channels, bins, slots = call.channels, call.bins_y * call.bins_x, 1 + call.bins_x
     stride = -(-channels // LANES) * LANES
@@ -119,18 +161,20 @@ def _pool(
     roi = take(queue)
     while 5 * roi < len(rois):
         axes = roi_axis(rois, roi, Y, call), roi_axis(rois, roi, X, call)
-        origin = int(rois[5 * roi]) * call.height * call.width * channels
+        origin, pitch = int(rois[5 * roi]) * call.height * call.width * channels, call.width * channels
+        if len(planes):
+            origin, pitch = _read_window(rows, planes, rois, offset, roi, call)
         for first in range(0, bins, LANES):
             last = min(first + LANES, bins)
             for bin in range(first, last):
-                spans = _weigh_bin(taps, None, channels, rois, offset, roi, bin, axes, call)
-                _accumulate_bin(tile, (bin - first) * stride, rows, origin, channels, taps, spans)
+                spans = _weigh_bin(taps, None, (pitch, channels), rois, offset, roi, bin, axes, call)
+                accumulate_bin(tile, (bin - first) * stride, rows, origin, channels, taps, spans)
             write_rows(tile, stride, pooled, layout, roi, (first, last), (0, channels))
         roi = take(queue)
 
 
 @step
-def _spread_bin(sums: Array, tile: Array, at: int, channels: int, taps: Any, spans: Any) -> None:
+def spread_bin(sums: Array, tile: Array, at: int, channels: int, taps: Any, spans: Any) -> None:
     pixels, weights, _ = taps
     for y in range(spans[0], spans[1]):
         for x in range(spans[2], spans[3]):
@@ -150,13 +194,14 @@ def _spread(
     layout: Any,
     upstream: Array,
     upstream_layout: Any,
+    order: Array,
     rois: Array,
     offset: Array,
     fields: Any,
 ) -> None:
     call = Pooling(*fields)
     bins, slots, blocks = call.bins_y * call.bins_x, 1 + call.bins_x, -(-call.channels // block)
-    tile = scratch(sums, LANES * block)
+    strides, tile = (call.width * block, block), scratch(sums, LANES * block)
     taps = indices(slots * max_taps(call)), scratch(sums, slots * max_taps(call)), indices(slots)
     task = take(queue)
     while task < call.images * blocks:
@@ -164,7 +209,7 @@ def _spread(
         channels = channel, min(channel + block, call.channels)
         clear(sums)
         clear(tile)
-        for roi in range(len(rois) // 5):
+        for roi in order:
             if int(rois[5 * roi]) != image:
                 continue
             axes = roi_axis(rois, roi, Y, call), roi_axis(rois, roi, X, call)
@@ -172,8 +217,8 @@ def _spread(
                 last = min(first + LANES, bins)
                 read_rows(tile, block, upstream, upstream_layout, roi, (first, last), channels)
                 for bin in range(first, last):
-                    spans = _weigh_bin(taps, None, block, rois, offset, roi, bin, axes, call)
-                    _spread_bin(sums, tile, (bin - first) * block, channels[1] - channel, taps, spans)
+                    spans = _weigh_bin(taps, None, strides, rois, offset, roi, bin, axes, call)
+                    spread_bin(sums, tile, (bin - first) * block, channels[1] - channel, taps, spans)
         write_rows(sums, block, gradient, layout, image, (0, call.height * call.width), channels)
         task = take(queue)
 
@@ -209,6 +254,7 @@ def _slopes(
 ) -> None:
     call = Pooling(*fields)
     channels, bins = call.channels, call.bins_y * call.bins_x
+    strides = call.width * channels, channels
     stride = -(-channels // LANES) * LANES
     tile, slopes = scratch(rows, LANES * stride), scratch(rows, 2 * max_taps(call))
     taps = indices(2 * max_taps(call)), scratch(rows, 2 * max_taps(call)), indices(2)
@@ -221,7 +267,7 @@ def _slopes(
             last = min(first + LANES, bins)
             read_rows(tile, stride, upstream, layout, roi, (first, last), (0, channels))
             for bin in range(first, last):
-                spans = _weigh_bin(taps, slopes, channels, rois, offset, roi, bin, axes, call)
+                spans = _weigh_bin(taps, slopes, strides, rois, offset, roi, bin, axes, call)
                 by_y, by_x = _bin_slopes(
                     tile, (bin - first) * stride, rows, origin, channels, taps, slopes, spans
                 )

@@ -31,23 +31,37 @@ def pixel_rows(
 
     With `rois`, flat rows of image, x1, y1, x2, y2, only the pixels that they can reach are filled in.
     """
+    return rows_or_window(input, rois, scale, offset, gamma, may_window=False)[0]
+
+
+def rows_or_window(
+    input: Tensor, rois: Array, scale: float, offset: Array, gamma: float, may_window: bool = True
+) -> tuple[Array, Array]:
+    """Return what `pixel_rows` does and an empty array; or room for one RoI's window and the NCHW maps.
+
+    The second is for RoIs that reach few pixels: those of a full copy would each be on a page of their own.
+    """
+    source = flat(input)
     if is_channels_last(input):
-        return flat(input)
+        return source, source[:0]
     images, channels, height, width = input.shape
-    source, tiles = flat(input), -(-height * width // LANES)
-    if source.size < _SMALL_MAP:
-        rows = np.empty_like(source)
-        _transpose(np.zeros(1, np.int64), rows, source, _ALL, images, channels, height * width)
-        return rows
     wanted, share = _ALL, 1.0
-    if rois is not None:
-        wanted = np.zeros(images * tiles, np.bool_)
-        _mark(wanted, rois, rois[:0] if offset is None else offset, height, width, scale, gamma)
+    if rois is not None and source.size >= _SMALL_MAP:
+        wanted = np.zeros(images * -(-height * width // LANES), np.bool_)
+        shifts = rois[:0] if offset is None else offset
+        marks, largest = _mark(wanted, rois, shifts, height, width, scale, gamma)
+        if may_window and marks < len(wanted) / 4:
+            return flat(_memory.empty([largest * channels], input.dtype)), source
         share = np.count_nonzero(wanted) / wanted.size
-    rows = flat(_memory.empty([source.size], input.dtype, sparse=share < 0.1))
+    small = source.size < _SMALL_MAP
+    rows = (
+        np.empty_like(source)
+        if small
+        else flat(_memory.empty([source.size], input.dtype, sparse=share < 0.1))
+    )
     threads = _threads.thread_count(4 * share * source.size)
     _threads.run(_transpose, threads, rows, source, wanted, images, channels, height * width)
-    return rows
+    return rows, source[:0]
 
 
 _ALL = np.zeros(0, np.bool_)
@@ -62,26 +76,36 @@ def _reach(one: float, other: float, scale: float, shift: float, length: int) ->
     return int(min(low, length)) if low > 0 else 0, int(max(high, 0)) if high < length else length
 
 
+@step
+def window_of(
+    rois: Array, offset: Array, roi: int, height: int, width: int, scale: float, gamma: float
+) -> tuple[Any, Any]:
+    """Return the ranges of rows and of columns that an RoI can read."""
+    per_roi, shift = 5 * len(offset) // len(rois), 0.0
+    for at in range(roi * per_roi, (roi + 1) * per_roi):
+        shift = abs(offset[at] * gamma) if abs(offset[at] * gamma) > shift else shift
+    rows = _reach(rois[5 * roi + 2], rois[5 * roi + 4], scale, shift, height)
+    return rows, _reach(rois[5 * roi + 1], rois[5 * roi + 3], scale, shift, width)
+
+
 @kernel
 def _mark(
     wanted: Array, rois: Array, offset: Array, height: int, width: int, scale: float, gamma: float
-) -> None:
-    count, tiles, marked = len(rois) // 5, -(-height * width // LANES), 0
-    per_roi = len(offset) // count
-    for roi in range(count):
-        shift = 0.0
-        for at in range(roi * per_roi, (roi + 1) * per_roi):
-            shift = abs(offset[at] * gamma) if abs(offset[at] * gamma) > shift else shift
-        left, right = _reach(rois[5 * roi + 1], rois[5 * roi + 3], scale, shift, width)
-        top, bottom = _reach(rois[5 * roi + 2], rois[5 * roi + 4], scale, shift, height)
+) -> tuple[int, int]:
+    """Mark the tiles in the RoIs' windows. Return the count of marks, and the pixels of the largest window."""
+    tiles, marks, largest = -(-height * width // LANES), 0, 0
+    for roi in range(len(rois) // 5):
+        (top, bottom), (left, right) = window_of(rois, offset, roi, height, width, scale, gamma)
+        largest = max(largest, (bottom - top) * (right - left))
         for y in range(top, bottom):
             for tile in range((y * width + left) // LANES, -(-(y * width + right) // LANES)):
                 wanted[int(rois[5 * roi]) * tiles + tile] = True
-                marked += 1
-        if marked > 4 * len(wanted):
+                marks += 1
+        if marks > 4 * len(wanted):
             for tile in range(len(wanted)):
                 wanted[tile] = True
-            return
+            break
+    return marks, largest
 
 
 @kernel

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 # Below so many multiply-adds, waking another thread costs more than it saves.
@@ -45,9 +46,12 @@ def thread_count(work: float) -> int:
     return min(torch.get_num_threads(), int(work // _WORK_PER_THREAD))
 
 
-def run(kernel: Callable[..., None], threads: int, *args: Any) -> None:
-    """Call `kernel(queue, *args)` on each of `threads` threads. They share out tasks with `take(queue)`."""
-    queue = np.zeros(1, np.int64)
+def run(kernel: Callable[..., None], threads: int, *args: Any, order: Any = None) -> None:
+    """Call `kernel(queue, *args)` on each of `threads` threads. They share out tasks with `take(queue)`.
+
+    `order`, a permutation of the tasks' numbers, says in which order they are taken.
+    """
+    queue = np.zeros(1, np.int64) if order is None else np.concatenate([[0], order], dtype=np.int64)
     if threads <= 1:
         kernel(queue, *args)
         return
@@ -70,10 +74,17 @@ def _work(begin: int, end: int, job: Any) -> None:
 
 @intrinsic
 def take(typing_context: Any, queue: Any) -> Any:
-    """Return the next task's number: 0, 1, 2 and so on, each to one thread."""
+    """Return the next task's number, each to one thread. After the last task come the numbers past it."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        counter = context.make_array(queue)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", counter, context.get_constant(types.int64, 1), "monotonic")
+        fields, one = (
+            context.make_array(queue)(context, builder, args[0]),
+            context.get_constant(types.int64, 1),
+        )
+        turn = builder.atomic_rmw("add", fields.data, one, "monotonic")
+        number = cgutils.alloca_once_value(builder, turn)
+        with builder.if_then(builder.icmp_signed("<", builder.add(turn, one), fields.nitems)):
+            builder.store(builder.load(builder.gep(fields.data, [builder.add(turn, one)])), number)
+        return builder.load(number)
 
     return types.int64(queue), generate

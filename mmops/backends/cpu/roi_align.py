@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from mmops.backends.cpu import _averaging, _binwise, _memory, _pooling, _staging, backend
+from mmops.backends.cpu import _averaging, _binwise, _memory, _pooling, backend
 from mmops.backends.cpu._bins import Pooling, X, Y, bin_axis, roi_axis, sample_at, samples_near_map
 from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._memory import Array, flat
+from mmops.backends.cpu._memory import Array
 from mmops.backends.cpu._simd import LANES, fma, is_nan, load, load_first, splat, store, where
 
 
@@ -28,8 +28,7 @@ def roi_align(
     call = _pooling.describe(input, output_size, scale, ratio, aligned)
     if mode == "avg":
         return _averaging.forward(input, rois, None, call)
-    rows = _staging.pixel_rows(input, flat(rois), scale)
-    return _pooling.pool(_pool_max, input, len(rois), output_size, rows, flat(rois), call)
+    return _pooling.pool_binwise(_pool_max, input, rois, call)
 
 
 @roi_align.backward(deterministic=True)
@@ -46,8 +45,7 @@ def roi_align_backward(
     call = _pooling.describe(input, output_size, scale, ratio, aligned)
     if mode == "avg":
         return _averaging.input_gradient(grad_output, input, rois, None, call)
-    rows = _staging.pixel_rows(input, flat(rois), scale)
-    return _pooling.spread(_spread_max, grad_output, input, rows, flat(rois), call)
+    return _pooling.spread_binwise(_spread_max, grad_output, input, rois, call)
 
 
 @step

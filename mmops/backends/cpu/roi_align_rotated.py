@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from mmops.backends.cpu import _memory, _pooling, _staging, backend
-from mmops.backends.cpu._averaging import _accumulate_bin, _spread_bin
+from mmops.backends.cpu._averaging import accumulate_bin, spread_bin
 from mmops.backends.cpu._bins import Pooling, bin_axis, sample_at, samples_near_map
 from mmops.backends.cpu._jit import kernel, step
 from mmops.backends.cpu._memory import Array, flat
@@ -163,7 +163,7 @@ def _pool(
             last = min(first + LANES, bins)
             for bin in range(first, last):
                 spans = _weigh_bin(taps, channels, frame, bin, rois, call)
-                _accumulate_bin(tile, (bin - first) * stride, rows, origin, channels, taps, spans)
+                accumulate_bin(tile, (bin - first) * stride, rows, origin, channels, taps, spans)
             write_rows(tile, stride, pooled, layout, roi, (first, last), (0, channels))
         roi = take(queue)
 
@@ -199,6 +199,6 @@ def _spread(
                 read_rows(tile, block, upstream, upstream_layout, roi, (first, last), channels)
                 for bin in range(first, last):
                     spans = _weigh_bin(taps, block, frame, bin, rois, call)
-                    _spread_bin(sums, tile, (bin - first) * block, channels[1] - channel, taps, spans)
+                    spread_bin(sums, tile, (bin - first) * block, channels[1] - channel, taps, spans)
         write_rows(sums, block, gradient, layout, image, (0, area), channels)
         task = take(queue)

@@ -7,25 +7,25 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mmops.backends.cpu import _binwise, _memory, _pooling, _staging, backend
+from mmops.backends.cpu import _binwise, _memory, _pooling, backend
 from mmops.backends.cpu._bins import Pooling, X, Y
 from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._memory import Array, flat
+from mmops.backends.cpu._memory import Array
 from mmops.backends.cpu._simd import LANES, is_nan, load, load_first, splat, store, where
 
 
 @backend.kernel("roi_pool", dtypes=_memory.ALL_DTYPES, memory_format=_pooling.FORMATS)
 def roi_pool(input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float) -> Tensor:
-    rows, call = _staging.pixel_rows(input, flat(rois), scale), _pooling.describe(input, output_size, scale)
-    return _pooling.pool(_pool, input, len(rois), output_size, rows, flat(rois), call)
+    return _pooling.pool_binwise(_pool, input, rois, _pooling.describe(input, output_size, scale))
 
 
 @roi_pool.backward(deterministic=True)
 def roi_pool_backward(
     grad_output: Tensor, input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float
 ) -> Tensor:
-    rows, call = _staging.pixel_rows(input, flat(rois), scale), _pooling.describe(input, output_size, scale)
-    return _pooling.spread(_spread, grad_output, input, rows, flat(rois), call)
+    return _pooling.spread_binwise(
+        _spread, grad_output, input, rois, _pooling.describe(input, output_size, scale)
+    )
 
 
 @step

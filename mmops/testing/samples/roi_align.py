@@ -26,6 +26,11 @@ def samples(make: Make) -> Iterator[Sample]:
             smooth=False,
         )
         yield Sample(f"{mode} many channels", (_rois.maps(make, 150), rois[1:2], 2, 1.0, 0, mode))
+    large, far_apart = (
+        make.feature(make.normal(2, 18, 37, 50)),
+        [[1, 41.3, 30.2, 51.4, 36.1], [0, -1.2, 0.4, 3.3, 2.9]],
+    )
+    yield Sample("little of a large map", (large, make.coordinate(far_apart), 1))
     degenerate = make.coordinate(_rois.DEGENERATE)
     yield Sample("degenerate, fixed ratio", (input, degenerate, 2, 1.0, 2))
     yield Sample("degenerate, unaligned", (input, degenerate, 1, 1.0, 0, "avg", False))
