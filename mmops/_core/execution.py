@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 def forward(op: TensorOp, args: tuple[Any, ...], pinned: str | None) -> Sequence[Tensor]:
     args = op.without_empty_optionals(args)
+    device = _common_device(op, args)
     if op.check_values is not None and args[0].is_cpu:
         op.check_values(*args)
     if op.is_trivial(args):
@@ -28,12 +29,12 @@ def forward(op: TensorOp, args: tuple[Any, ...], pinned: str | None) -> Sequence
     converted = route.convert(args)
     returned = route.kernel.function(*converted)
     results = (returned,) if op.single_output else _sequence(route, "kernel", returned, len(op.outputs))
-    device = args[0].device if route.via_host else None
+    kernel_device, back = (converted[0].device, device) if route.via_host else (device, None)
     fitted = []
     for output, shape, result in zip(op.outputs, op.shapes(args), results, strict=True):
-        _check(route, "kernel", result, shape, op.result_dtype(output, converted), converted[0].device)
+        _check(route, "kernel", result, shape, op.result_dtype(output, converted), kernel_device)
         fitted.append(
-            convert_tensor(result, op.result_dtype(output, args), op.result_format(output, args), device)
+            convert_tensor(result, op.result_dtype(output, args), op.result_format(output, args), back)
         )
     return fitted
 
@@ -61,6 +62,15 @@ def backward(
 
 def empty_gradient(input: Tensor) -> Tensor:
     return torch.empty_like(input, memory_format=memory_format_of(input))
+
+
+def _common_device(op: TensorOp, args: tuple[Any, ...]) -> torch.device:
+    device = args[0].device
+    for at in range(1, len(op.tensors)):
+        if args[at] is not None and args[at].device != device:
+            name, first = op.tensors[at].name, op.tensors[0].name
+            raise ValueError(f"{name} must be on device {device} like {first}, got {args[at].device}")
+    return device
 
 
 def _kernel_gradients(

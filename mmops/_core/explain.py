@@ -15,7 +15,7 @@ class Explanation:
     Attributes:
         op: The op's name.
         backend: The chosen backend's name; None if the call would raise `NoKernelError`.
-        conversions: What would be done to the arguments first.
+        conversions: What would be done to the arguments, and then to the results.
         refusals: The reason of each backend that was passed over.
         trivial: Whether the input is empty, so that no kernel would run.
     """

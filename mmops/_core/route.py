@@ -65,6 +65,19 @@ class Route:
                 steps.append(f"{spec.name}: strides {tensor.stride()} -> {name}")
             if self.via_host:
                 steps.append(f"{spec.name}: {tensor.device} -> cpu")
+        return steps + self._describe_way_back(args)
+
+    def _describe_way_back(self, args: tuple[Any, ...]) -> list[str]:
+        steps = []
+        places = {spec.name: at for at, spec in enumerate(self.op.tensors)}
+        for number, output in enumerate(self.op.outputs):
+            name = f"result {number}" if len(self.op.outputs) > 1 else "result"
+            if isinstance(output.like, str):
+                made, wanted = self.dtypes[places[output.like]], args[places[output.like]].dtype
+                if made is not None and made != wanted:
+                    steps.append(f"{name}: {dtype_name(made)} -> {dtype_name(wanted)}")
+            if self.via_host:
+                steps.append(f"{name}: cpu -> {args[0].device}")
         return steps
 
 
