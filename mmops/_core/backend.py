@@ -96,7 +96,7 @@ class Backend:
         self.emulated_on = emulated_on
         self._module = kernels
         self._unavailable = unavailable
-        self._asked = False
+        self._asked = self._broken = False
         self._reason: str | None = None
         self._kernels: dict[str, Kernel] = {}
 
@@ -149,13 +149,13 @@ class Backend:
         if self._unavailable is not None and not self._asked:
             try:
                 self._reason = self._unavailable() or None
-            except Exception as error:
+            except registry.PLUGIN_ERRORS as error:
                 self._mark_broken("its availability check", error)
             self._asked = True
         return self._reason
 
     def _forget_availability(self) -> None:
-        self._asked, self._reason = False, None
+        self._asked, self._broken, self._reason = False, False, None
         registry.routes.clear()
 
     def find_kernel(self, op: Op) -> Kernel | None:
@@ -166,7 +166,7 @@ class Backend:
                 is_package = hasattr(importlib.import_module(self._module), "__path__")
                 if is_package and importlib.util.find_spec(family):
                     importlib.import_module(family)
-            except Exception as error:
+            except registry.PLUGIN_ERRORS as error:
                 self._mark_broken(f"importing {self._module}", error)
         if self._reason is not None:
             return None
@@ -176,7 +176,7 @@ class Backend:
                 return derive(base)
         return self._kernels.get(op.name)
 
-    def _mark_broken(self, step: str, error: Exception) -> None:
-        self._reason = f"{step} raised {type(error).__name__}: {error}"
+    def _mark_broken(self, step: str, error: BaseException) -> None:
+        self._broken, self._reason = True, f"{step} raised {type(error).__name__}: {error}"
         registry.routes.clear()
         warnings.warn(f"mmops backend {self.name!r} is unavailable: {self._reason}", stacklevel=2)

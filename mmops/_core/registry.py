@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 REFERENCE = "reference"
 ENTRY_POINT_GROUP = "mmops.backends"
+# A vendor's library may answer a missing driver with `sys.exit`.
+PLUGIN_ERRORS = (Exception, SystemExit)
 
 # The dispatcher's cache. It lives here because every registration outdates it.
 routes: dict[Any, Any] = {}
@@ -36,20 +38,22 @@ if hasattr(os, "register_at_fork"):
 
 def register_op(op: Op) -> None:
     if op.name in _ops:
-        raise ValueError(f"an op named {op.name!r} exists already; the ops are: {', '.join(list_ops())}")
+        raise ValueError(f"an op named {op.name!r} exists already; the ops are: {', '.join(sorted(_ops))}")
     _ops[op.name] = op
 
 
 def list_ops() -> list[str]:
-    """Return the names of all dispatched ops, sorted."""
-    return sorted(_ops)
+    """Return the names of all dispatched ops, sorted. Installed plugins may add some."""
+    with _lock:
+        _discover()
+        return sorted(_ops)
 
 
 def get_op(name: str) -> Op:
-    op = _ops.get(name.lower()) if isinstance(name, str) else None
-    if op is None:
+    key = name.lower() if isinstance(name, str) else ""
+    if key not in _ops and key not in list_ops():
         raise ValueError(f"unknown op {name!r}; the ops are: {', '.join(list_ops())}")
-    return op
+    return _ops[key]
 
 
 def register_backend(backend: Backend) -> Backend:
@@ -59,7 +63,7 @@ def register_backend(backend: Backend) -> Backend:
     if not isinstance(backend, Backend):
         raise TypeError(f"backend must be an mmops.Backend, got {type(backend).__name__}")
     with _lock:
-        _discover()
+        _add_built_in()  # Not the plugins: the caller may be one, in the middle of its import.
         if backend.name in _backends:
             raise ValueError(
                 f"a backend named {backend.name!r} exists already; the backends are: {', '.join(_backends)}"
@@ -91,6 +95,15 @@ def get_backend(name: str) -> Backend:
     return backend
 
 
+def _add_built_in() -> None:
+    if not _backends:
+        built_in = importlib.import_module("mmops.backends")
+        for module in pkgutil.iter_modules(built_in.__path__, "mmops.backends."):
+            if module.ispkg:
+                backend = importlib.import_module(module.name).backend
+                _backends[backend.name] = backend
+
+
 def _discover() -> None:
     """Register the built-in backends, then those of installed packages. Runs once, on first need."""
     global _discovery_started
@@ -99,15 +112,16 @@ def _discover() -> None:
     _discovery_started = True
     from importlib.metadata import entry_points
 
-    built_in = importlib.import_module("mmops.backends")
-    for module in pkgutil.iter_modules(built_in.__path__, "mmops.backends."):
-        if module.ispkg:
-            register_backend(importlib.import_module(module.name).backend)
-    for entry in entry_points(group=ENTRY_POINT_GROUP):
-        _load_plugin(entry)
+    _add_built_in()
+    # Warn last: where warnings are errors, the first broken plugin must not hide those after it.
+    for broken in filter(None, [_load_plugin(entry) for entry in entry_points(group=ENTRY_POINT_GROUP)]):
+        warnings.warn(
+            f"mmops backend {broken.name!r} is unavailable: {broken.why_unavailable()}", stacklevel=2
+        )
 
 
-def _load_plugin(entry: Any) -> None:
+def _load_plugin(entry: Any) -> Backend | None:
+    """Register a plugin's backend. If that fails, register and return a stand-in that says why."""
     from mmops._core.backend import Backend
 
     try:
@@ -115,9 +129,10 @@ def _load_plugin(entry: Any) -> None:
         backend = loaded() if callable(loaded) else loaded
         if backend not in _backends.values():
             register_backend(backend)
-    except Exception as error:
+    except PLUGIN_ERRORS as error:
         reason = f"loading {entry.value} raised {type(error).__name__}: {error}"
         name = entry.name if entry.name.lower() not in _backends else entry.value
         broken = Backend(name, device_type=None, unavailable=lambda: reason)
         _backends.setdefault(broken.name, broken)
-        warnings.warn(f"mmops backend {name!r} is unavailable: {reason}", stacklevel=2)
+        return broken
+    return None

@@ -16,10 +16,11 @@ from torch import Tensor
 from mmops._core.dispatch import choose, use_backend
 from mmops._core.errors import FallbackWarning
 from mmops._core.op import Op
-from mmops._core.registry import REFERENCE
+from mmops._core.registry import REFERENCE, get_backend
 from mmops._core.tensor_op import TensorOp
 from mmops.testing import calls
 from mmops.testing.closeness import assert_close
+from mmops.testing.layout_check import layouts
 from mmops.testing.sample import Make, Sample, inputs_of
 
 
@@ -35,6 +36,11 @@ class Subject:
     backend: str
     device: torch.device
     dtype: torch.dtype
+
+    @property
+    def has_reference(self) -> bool:
+        """Tell whether `reference` defines the op. One from another package may have only known results."""
+        return get_backend(REFERENCE).find_kernel(self.op) is not None
 
     def samples(self) -> dict[str, Sample]:
         return inputs_of(self.op.name).build_samples(Make(self.device, self.dtype))
@@ -114,7 +120,9 @@ def values(subject: Subject) -> None:
         assert_close(inputs, before, rtol=0, atol=0, msg=lambda text: f"an input changed: {text}")
         if sample.expected is not None:
             assert_close(outcome.result, sample.expected, check_dtype=False)
-        if not sample.host_raises:
+        elif not subject.has_reference:
+            raise AssertionError("it needs `expected`, since the op has no `reference` kernel")
+        if subject.has_reference and not sample.host_raises:
             expected = _reference_outcome(subject.op, subject.dtype, sample.same_as or sample.name)
             _assert_same(outcome, expected, check_dtype=False)
 
@@ -161,7 +169,8 @@ def gradcheck(subject: Subject) -> None:
         return sample.smooth and not sample.host_raises and not sample.same_as
 
     # The other backends' gradients are compared with the reference's on every sample.
-    subject.for_samples(check, limit=None if subject.backend == REFERENCE else 1, wanted=wanted)
+    defines_op = subject.backend == REFERENCE or not subject.has_reference
+    subject.for_samples(check, limit=None if defines_op else 1, wanted=wanted)
 
 
 def determinism(subject: Subject) -> None:
@@ -170,7 +179,8 @@ def determinism(subject: Subject) -> None:
     def check(sample: Sample) -> None:
         first = subject.run(sample)
         _assert_same(subject.run(sample), first, rtol=0, atol=0)
-        _assert_same(first, _reference_outcome(subject.op, subject.dtype, sample.name), check_dtype=False)
+        if subject.has_reference:
+            _assert_same(first, _reference_outcome(subject.op, subject.dtype, sample.name), check_dtype=False)
 
     was_on = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
@@ -244,6 +254,7 @@ def checks_for(op: Op, dtype: torch.dtype) -> list[Callable[[Subject], None]]:
         determinism: is_first,
         autocast: isinstance(op, TensorOp) and dtype in (torch.float32, torch.float16),
         opcheck: isinstance(op, TensorOp) and is_first,
+        layouts: bool(op.tensors) and is_first,
         errors: is_first,
     }
     return [check for check, applied in applies.items() if applied]

@@ -34,7 +34,10 @@ class Case:
     def run(self) -> None:
         """Raise `AssertionError` on a failure, and `NotProvided` where there is nothing to check."""
         op, backend = registry.get_op(self.op), registry.get_backend(self.backend)
-        if backend.find_kernel(op) is None or why_absent(backend):
+        kernel = backend.find_kernel(op)
+        if backend._broken:
+            raise AssertionError(f"backend {backend.name!r} is broken: {backend.why_unavailable()}")
+        if kernel is None or why_absent(backend):
             raise NotProvided(f"{backend.name}: {why_absent(backend) or f'has no {op.name} kernel'}")
         if not inputs_of(op.name).samples:
             raise AssertionError(f"{op.name} has no samples: register some with mmops.testing.sample_inputs")
