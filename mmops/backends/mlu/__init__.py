@@ -16,7 +16,7 @@ def _unavailable() -> str | None:
         if importlib.util.find_spec("torch_mlu") is None:
             return "torch_mlu is not installed"
         importlib.import_module("torch_mlu")  # This gives torch the device type and `torch.mlu`.
-    return None if torch.get_device_module("mlu").is_available() else "torch_mlu finds no device"
+    return None if torch.mlu.is_available() else "torch_mlu finds no device"  # type: ignore[attr-defined]
 
 
 backend = Backend("mlu", device_type="mlu", kernels=__name__, unavailable=_unavailable)
