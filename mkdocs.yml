@@ -1,0 +1,33 @@
+site_name: mmops
+theme:
+  name: readthedocs
+  highlightjs: false
+exclude_docs: "*.py"
+nav:
+  - index.md
+  - ops.md
+  - migration.md
+  - data-parallel.md
+  - layouts.md
+  - compile-and-export.md
+  - cuda.md
+  - benchmarks.md
+  - architecture.md
+  - adding-an-op.md
+  - adding-a-backend.md
+  - testing.md
+  - api.md
+markdown_extensions:
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_source: false
+            show_root_heading: true
+validation:
+  omitted_files: warn
+  anchors: warn
