@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mmops._core.arguments import Output, coordinate, feature, index
+from mmops._core.tagging import takes_layouts
 from mmops._core.tensor_op import TensorOp
 from mmops.ops._checks import INTEGER_DTYPES, as_choice, as_float, check_tensor
 
@@ -83,6 +84,7 @@ def sigmoid_focal_loss(
     return _sigmoid(input, target, weight, *_options(gamma, alpha, reduction))
 
 
+@takes_layouts("N", input="NC", target="N", weight="C")
 def softmax_focal_loss(
     input: Tensor,
     target: Tensor,

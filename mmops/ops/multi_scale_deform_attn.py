@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mmops._core.arguments import Output, coordinate, feature, index
+from mmops._core.tagging import takes_layouts
 from mmops._core.tensor_op import TensorOp
 from mmops.ops._checks import FLOAT_DTYPES, INTEGER_DTYPES, as_bool, as_float, as_int, check_tensor
 
@@ -126,6 +127,10 @@ def multi_scale_deformable_attn_pytorch(
     return _attend(value, spatial_shapes, None, sampling_locations, attention_weights)
 
 
+def _sequences(module: MultiScaleDeformableAttention) -> str:
+    return "N?C" if module.batch_first else "?NC"
+
+
 class MultiScaleDeformableAttention(nn.Module):
     """Attention in which each query predicts a few places to look at, around its reference point.
 
@@ -190,6 +195,16 @@ class MultiScaleDeformableAttention(nn.Module):
         self.sampling_offsets.bias.view(self.num_heads, self.num_levels, self.num_points, 2).copy_(offsets)
         self.is_init = True  # An enclosing mmengine module then leaves these weights alone.
 
+    @takes_layouts(
+        _sequences,
+        query=_sequences,
+        value=_sequences,
+        identity=_sequences,
+        residual=_sequences,
+        query_pos=_sequences,
+        key_padding_mask="N?",
+        reference_points="N???",
+    )
     def forward(
         self,
         query: Tensor,
