@@ -15,7 +15,7 @@ def _call(
     queries: int = 3,
     heads: int = 2,
     channels: int = 4,
-    points: int = 2,
+    points: int = 1,
     margin: float = 0.0,
 ) -> tuple[Any, ...]:
     sizes = torch.tensor(levels).prod(1)
@@ -41,10 +41,10 @@ def _on_a_counting_map(make: Make, name: str, locations: Any, expected: Any, fir
 def samples(make: Make) -> Iterator[Sample]:
     call = value, shapes, starts, locations, weights = _call(make)
     yield Sample("two levels", call)
-    yield Sample("over the border", _call(make, images=1, queries=11, margin=0.4))
     lone: dict[str, Any] = {"images": 1, "heads": 1}
-    yield Sample("many channels", _call(make, channels=83, margin=0.1, **lone))
-    yield Sample("many points", _call(make, points=13, margin=0.1, **lone))
+    yield Sample("over the border", _call(make, queries=29, points=2, margin=0.4, **lone))
+    yield Sample("many channels", _call(make, channels=147, queries=5, margin=0.1, **lone))
+    yield Sample("many points", _call(make, points=9, margin=0.1, **lone))
     yield Sample("thin and empty levels", _call(make, ((1, 1), (0, 3), (1, 3), (2, 1)), margin=0.5, **lone))
     yield Sample("int32 levels", (value, shapes.int(), starts.int(), *call[3:]), same_as="two levels")
     yield Sample("levels out of order", (value, shapes, make.index([6, 0]), locations, weights))
@@ -78,8 +78,8 @@ def errors(make: Make) -> Iterator[ErrorInput]:
     yield wrong("float shapes", 1, shapes.float(), TypeError, "spatial_shapes .*got torch.float32")
     yield wrong("no shapes", 1, None, TypeError, "spatial_shapes must be a tensor or a list")
     yield wrong("starts", 2, starts[:1], ValueError, r"level_start_index .*\(2,\), got \(1,\)")
-    levels = r"sampling_locations .*\(2, queries, 2, 2, points, 2\), got \(2, 3, 2, 1, 2, 2\)"
+    levels = r"sampling_locations .*\(2, queries, 2, 2, points, 2\), got \(2, 3, 2, 1, 1, 2\)"
     yield wrong("levels", 3, locations[:, :, :, :1], ValueError, levels)
-    queries = r"attention_weights .*\(2, 3, 2, 2, 2\), got \(2, 2, 2, 2, 2\)"
+    queries = r"attention_weights .*\(2, 3, 2, 2, 1\), got \(2, 2, 2, 2, 1\)"
     yield wrong("queries", 4, weights[:, :2], ValueError, queries)
     yield wrong("device", 4, torch.empty(weights.shape, device="meta"), ValueError, "weights .*got meta")
