@@ -1,0 +1,162 @@
+"""Colour conversion, compiled for each set of weights, so that a mere swap of channels is one shuffle."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from mmops.backends.cpu import _bytes, _threads, backend
+from mmops.backends.cpu._fan_out import PARALLEL_FOR, fan_out
+from mmops.backends.cpu._jit import kernel, step
+from mmops.backends.cpu._memory import Array
+
+_BITS = 15
+_LANES = 64
+
+Row = tuple[int, ...]  # A weight for each input channel, then the bias.
+
+
+def _picked_channel(row: Row) -> int | None:
+    """Return the input channel of which this output channel is a mere copy, if there is one."""
+    is_copy = row[-1] == 0 and [weight for weight in row if weight] == [1 << _BITS]
+    return row.index(1 << _BITS) if is_copy else None
+
+
+def _constants(values: Iterable[int]) -> Any:
+    listed = list(values)
+    return ir.Constant(ir.VectorType(_bytes.INT32, len(listed)), listed)
+
+
+def _emit_sum(builder: Any, row: Row, pairs: list[Any]) -> Any:
+    """Emit one output channel as int32, from input channels that alternate in pairs.
+
+    Multiplying neighbours and adding them is one instruction on x86, where the weights fit 16 bits.
+    """
+    *weights, bias = row
+    lanes, bias = pairs[0].type.count // 2, bias + (1 << _BITS - 1)
+    total = _constants([bias] * lanes)
+    for at, pair in enumerate(pairs):
+        factors = _constants([*weights, 0][2 * at : 2 * at + 2] * lanes)
+        products = builder.mul(builder.zext(pair, factors.type), factors)
+        even, odd = (_bytes.shuffle(builder, range(first, 2 * lanes, 2), products) for first in (0, 1))
+        total = builder.add(total, builder.add(even, odd))
+    total = builder.ashr(total, _constants([_BITS] * lanes))
+    lowest, highest = (bias + 255 * sum(extreme(weight, 0) for weight in weights) for extreme in (min, max))
+    if lowest < 0 or highest >> _BITS > 255:
+        for comparison, bound in ((">", _constants([255] * lanes)), ("<", _constants([0] * lanes))):
+            total = builder.select(builder.icmp_signed(comparison, total, bound), bound, total)
+    return total
+
+
+def _emit_interleaved(builder: Any, rows: tuple[Row, ...], block: Any) -> Any:
+    channels = len(rows[0]) - 1
+    starts = range(0, block.type.count, channels)
+    picks = [pick for pick in map(_picked_channel, rows) if pick is not None]
+    if len(picks) == len(rows):
+        return _bytes.shuffle(builder, [start + pick for start in starts for pick in picks], block)
+    pairs = [
+        _bytes.shuffle(
+            builder, [start + min(c, channels - 1) for start in starts for c in (first, first + 1)], block
+        )
+        for first in range(0, channels, 2)
+    ]
+    packed = _constants([0] * len(starts))
+    for at, row in enumerate(rows):
+        packed = builder.or_(
+            packed, builder.shl(_emit_sum(builder, row, pairs), _constants([8 * at] * len(starts)))
+        )
+    packed = builder.bitcast(packed, ir.VectorType(_bytes.BYTE, 4 * len(starts)))
+    return _bytes.shuffle(
+        builder, [4 * pixel + at for pixel in range(len(starts)) for at in range(len(rows))], packed
+    )
+
+
+def _emit_plane(builder: Any, row: Row, planes: list[Any]) -> Any:
+    if (pick := _picked_channel(row)) is not None:
+        return planes[pick]
+    lanes = planes[0].type.count
+    alternating = [lane + side for lane in range(lanes) for side in (0, lanes)]
+    pairs = [_bytes.shuffle(builder, alternating, *planes[at : at + 2]) for at in range(0, len(planes), 2)]
+    return builder.trunc(_emit_sum(builder, row, pairs), planes[0].type)
+
+
+def _block_converter(rows: tuple[Row, ...], interleaved: bool, lanes: int) -> Any:
+    """Make the intrinsic that converts `lanes` pixels. Planes are `stride` apart, unless interleaved."""
+    channels = len(rows[0]) - 1
+
+    @intrinsic
+    def convert(typing_context: Any, to: Any, to_at: Any, of: Any, of_at: Any, stride: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            load = functools.partial(_bytes.load, context, builder, of, args[2])
+            store = functools.partial(_bytes.store, context, builder, to, args[0])
+
+            def plane_at(start: Any, channel: int) -> Any:
+                return builder.add(start, builder.mul(args[4], start.type(channel)))
+
+            if interleaved:
+                store(args[1], _emit_interleaved(builder, rows, load(args[3], channels * lanes)))
+            else:
+                planes = [load(plane_at(args[3], channel), lanes) for channel in range(channels)]
+                for channel, row in enumerate(rows):
+                    store(plane_at(args[1], channel), _emit_plane(builder, row, planes))
+
+        return types.none(to, types.intp, of, types.intp, types.intp), generate
+
+    return convert
+
+
+@functools.cache
+def _kernel_for(weights: tuple[int, ...], sources: int, interleaved: bool) -> Any:
+    rows = tuple(weights[at : at + sources + 1] for at in range(0, len(weights), sources + 1))
+    targets = len(rows)
+    to_step, of_step = (targets, sources) if interleaved else (1, 1)
+    convert_block, convert_pixel = (_block_converter(rows, interleaved, n) for n in (_LANES, 1))
+
+    @step
+    def convert_blocks(begin: int, end: int, to: Array, of: Array, plane: int) -> None:
+        at, end = begin * _LANES, min(end * _LANES, len(of) // sources)
+        while at < end:
+            image, first = divmod(at, plane)
+            count = min(plane - first, end - at)
+            to_at, of_at = (
+                image * plane * targets + first * to_step,
+                image * plane * sources + first * of_step,
+            )
+            if count < _LANES:
+                for n in range(count):
+                    convert_pixel(to, to_at + n * to_step, of, of_at + n * of_step, plane)
+            else:
+                for start in range(0, count, _LANES):
+                    n = min(start, count - _LANES)  # The last block overlaps the one before.
+                    convert_block(to, to_at + n * to_step, of, of_at + n * of_step, plane)
+            at += count
+
+    def convert(parallel_for: int, threads: int, to: int, of: int, pixels: int, plane: int) -> None:
+        """Convert images of `plane` pixels each."""
+        arrays = _bytes.array_at(to, pixels * targets), _bytes.array_at(of, pixels * sources)
+        fan_out(parallel_for, threads, -(-pixels // _LANES), convert_blocks, (*arrays, plane))
+
+    # The disk cache tells kernels apart by their names.
+    convert.__qualname__ = "_".join(map(str, ["interleaved" if interleaved else "planar", sources, *weights]))
+    return kernel(convert)
+
+
+@backend.kernel("convert_color", dtypes=torch.uint8)
+def convert_color(x: Tensor, dim: int, weights: Sequence[int]) -> Tensor:
+    shape = list(x.shape)
+    sources, plane = shape[dim], math.prod(shape[dim:][1:])
+    shape[dim] = len(weights) // (sources + 1)
+    result = _bytes.empty(x, shape)
+    convert = _kernel_for(tuple(weights), sources, plane == 1)
+    pixels = x.numel() // sources
+    threads = _threads.thread_count(pixels * (sources + shape[dim]))
+    convert(PARALLEL_FOR, threads, result.data_ptr(), x.data_ptr(), pixels, pixels if plane == 1 else plane)
+    return result

@@ -1,0 +1,55 @@
+"""Mirroring images, volumes and frame sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from mmops._core.arguments import Output, feature
+from mmops._core.shortcut import PixelOp
+from mmops._core.tagging import ANY
+from mmops.ops import _images
+from mmops.ops._checks import as_bool
+
+__all__ = ["flip"]
+
+# A kernel gets the numbers of the axes to reverse, rising.
+_op = PixelOp(
+    "flip",
+    tensors=[feature("x", ANY, grad=True)],
+    options="int[] dims",
+    output=Output(ANY, like="x"),
+    shape=lambda x, dims: tuple(x.shape),
+)
+
+
+@_op.function
+def flip(
+    x: Any,
+    horizontal: bool | Sequence[bool] = False,
+    vertical: bool | Sequence[bool] = False,
+    depthwise: bool | Sequence[bool] = False,
+) -> Any:
+    """Return a mirrored copy. It takes any dtype, and is differentiable.
+
+    Args:
+        x: A `LayoutTensor`, or a `Batch`, for which each option may be one value a sample. A plain tensor
+            or NumPy array is HW, HWC or DHWC.
+        horizontal: Reverse the axis W.
+        vertical: Reverse the axis H.
+        depthwise: Reverse the axis D.
+    """
+    options = (("horizontal", horizontal, "W"), ("vertical", vertical, "H"), ("depthwise", depthwise, "D"))
+    data, letters = _images.image_and_letters("x", x)
+    flipped = [
+        letters[_images.find_axis("x", letters, letter, f"for a {name} flip")]
+        for name, wanted, letter in options
+        if as_bool(name, wanted)
+    ]
+
+    def run(data: Tensor, letters: str) -> Tensor:
+        return _op(data, [axis for axis, letter in enumerate(letters) if letter in flipped])
+
+    return _images.in_kind(_images.in_memory_order(data, letters, run), x)
