@@ -82,7 +82,7 @@ def _run(
 ) -> None:
     by_label = np.full(input.shape[1] + 1, scale)
     if weight is not None:
-        by_label[:-1] = [scale * each for each in weight.tolist()]
+        by_label[:-1] *= flat(weight)
     threads = _threads.thread_count(_WORK_PER_ELEMENT * input.numel())
     _threads.run(function, threads, flat(input), flat(target), by_label, gamma, alpha, *arrays)
 

@@ -7,7 +7,7 @@ time. Backward makes two passes over one slab: it reads the values, and then it 
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,8 +36,27 @@ from mmops.backends.cpu._simd import (
 from mmops.backends.cpu._threads import take
 
 _CELL = 2 * LANES  # The channels of a slab.
+_TILE = LANES * LANES
 _BLOCK = 8  # Queries that are located together, ahead of their sums.
 _SPARE_BYTES = 48 << 20
+
+
+class _Problem(NamedTuple):
+    """What the kernels share. A row is one head of one query, with `samples` samples over all levels."""
+
+    locations: Array
+    weights: Array
+    levels: Array  # Each level's width, height, first cell in the slab, and first position in the value.
+    by_sample: Array  # The first three of those for each sample, as three runs of `padded`.
+    sides: Array  # The first two runs, as floats.
+    images: int
+    length: int
+    queries: int
+    heads: int
+    channels: int
+    samples: int
+    padded: int
+    slab_size: int
 
 
 @backend.kernel("multi_scale_deform_attn", dtypes=_memory.ALL_DTYPES)
@@ -48,7 +67,7 @@ def multi_scale_deform_attn(
     images, _, heads, channels = value.shape
     output = _memory.empty((images, weights.shape[1], heads * channels), wide.dtype)
     threads, problem = _plan(wide, shapes, starts, locations, weights)
-    _threads.run(_attend, threads, flat(output), flat(wide), *problem, -(-threads // (images * heads)))
+    _threads.run(_attend, threads, flat(output), flat(wide), problem, -(-threads // (images * heads)))
     return output.to(value.dtype)
 
 
@@ -69,10 +88,10 @@ def multi_scale_deform_attn_backward(
     grads: list[Any] = [None] * 3
     if needs_grad[0]:
         grads[0] = _memory.empty(value.shape, inputs[0].dtype)
-        _threads.run(_value_gradient, threads, flat(grads[0]), upstream, *problem)
+        _threads.run(_value_gradient, threads, flat(grads[0]), upstream, problem)
     if any(needs_grad[1:]):
         grads[1:] = [_memory.empty(each.shape, each.dtype) for each in inputs[1:]]
-        _threads.run(_sample_gradients, threads, *map(flat, grads[1:]), upstream, flat(inputs[0]), *problem)
+        _threads.run(_sample_gradients, threads, *map(flat, grads[1:]), upstream, flat(inputs[0]), problem)
     originals = value, locations, weights
     return [
         grad if grad is None else grad.to(like.dtype) for grad, like in zip(grads, originals, strict=True)
@@ -86,37 +105,44 @@ def _in_one_precision(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 def _plan(
     value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
-) -> tuple[int, tuple[Any, ...]]:
-    """Lay the levels out in a slab. Return the number of threads, and the arguments that the kernels share.
+) -> tuple[int, _Problem]:
+    """Lay the levels out in a slab, and choose how many threads, each with a slab, to run.
 
-    A level has a row of zeros above and below, and one zero between its rows. Cells 0 to 2 are zeros too.
+    A level has a row of zeros above and below, and one zero between its rows. Cells 0 and 1 are zeros too.
     """
     images, length, heads, channels = value.shape
     queries, _, _, points = weights.shape[1:]
-    levels, cells = [], 3
+    levels, cells = [], 2
     for (height, width), start in zip(shapes.tolist(), starts.tolist(), strict=True):
         height, width = (height, width) if height and width else (0, 0)
         levels.append((width, height, cells + width + 2, start))
         cells += (height + 2) * (width + 1) + 1
-    table, samples = np.array(levels), len(levels) * points
-    by_sample = np.zeros((3, -(-samples // LANES) * LANES), np.int64)
+    table, samples, places = np.array(levels), len(levels) * points, flat(locations)
+    padded = -(-samples // LANES) * LANES
+    by_sample = np.zeros((3, padded), np.int64)
     by_sample[:, :samples] = table[:, :3].T.repeat(points, axis=1)
-    slab_bytes = cells * _CELL * weights.element_size()
-    work = 4 * channels * weights.numel() + value.numel()
-    threads = min(_threads.thread_count(work), max((value.nbytes + _SPARE_BYTES) // slab_bytes, 1))
-    sizes = (images, length, queries, heads, channels, samples, cells)
-    places = flat(locations)
-    sides = by_sample[:2].astype(places.dtype).ravel()
-    return threads, (places, flat(weights), sides, by_sample.ravel(), table.ravel(), sizes)
+    tables = table.ravel(), by_sample.ravel(), by_sample[:2].astype(places.dtype).ravel()
+    sizes = images, length, queries, heads, channels, samples, padded, cells * _CELL
+    affordable = max((value.nbytes + _SPARE_BYTES) // (cells * _CELL * places.itemsize), 1)
+    threads = min(_threads.thread_count(4 * channels * weights.numel() + value.numel()), affordable)
+    return threads, _Problem(places, flat(weights), *tables, *sizes)
 
 
 @intrinsic
 def _store_cells(
-    typing_context: Any, cells: Any, at: Any, left: Any, top: Any, near: Any, table: Any, first: Any, row: Any
+    typing_context: Any,
+    cells: Any,
+    at: Any,
+    left: Any,
+    top: Any,
+    near: Any,
+    table: Any,
+    first: Any,
+    padded: Any,
 ) -> Any:
     """Store where in the slab the upper left corners of 16 samples are, and after them the lower left.
 
-    `table` holds, `row` apart, each sample's width, height and first cell. One that is not near reads zeros.
+    `table` is `_Problem.by_sample`. A sample that is not near its map gets the first cells, which are zeros.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -136,134 +162,84 @@ def _store_cells(
 
 
 @step
-def _locate(
-    cells: Array, group: int, locations: Array, at: int, count: int, sides: Array, table: Array, first: int
-) -> tuple[Any, Any, Any, Any]:
-    """Store the cells of up to 16 samples.
+def _load_pair(array: Array, at: int, count: int) -> tuple[Any, Any]:
+    return load_first(array, at, count), load_first(array, at + LANES, count - LANES)
 
-    Return how far across and down them they lie, whether they are near the map, and NaN where not finite.
+
+@step
+def _store_pair(array: Array, at: int, pair: Any, count: int) -> None:
+    store_first(array, at, pair[0], count)
+    store_first(array, at + LANES, pair[1], count - LANES)
+
+
+@step
+def _prefetch_pair(array: Array, at: int) -> None:
+    """A head's rows and positions lie too far apart for the processor to see them coming."""
+    prefetch(array, at)
+    prefetch(array, at + LANES)
+
+
+@step
+def _copy_maps(
+    problem: _Problem, slab: Array, value: Array, image: int, channel: int, count: int, fills: bool
+) -> None:
+    """Copy `count` of an image's channels, counted over all heads, into the slab or out of it."""
+    levels, stride = problem.levels, problem.heads * problem.channels
+    for level in range(0, len(levels), 4):
+        width, at = levels[level], (image * problem.length + levels[level + 3]) * stride + channel
+        for y in range(levels[level + 1]):
+            cell = (levels[level + 2] + y * (width + 1)) * _CELL
+            for _ in range(width):
+                _prefetch_pair(value, at + 2 * _BLOCK * stride)
+                if fills:
+                    _store_pair(slab, cell, _load_pair(value, at, count), _CELL)
+                else:
+                    _store_pair(value, at, _load_pair(slab, cell, _CELL), count)
+                at, cell = at + stride, cell + _CELL
+
+
+@step
+def _locate(problem: _Problem, cells: Array, group: int, row: int, first: int) -> tuple[Any, Any, Any, Any]:
+    """Store the cells of up to 16 of a row's samples, from its `first`.
+
+    Return how far across and down them they lie, whether they are near the map, and their weights.
     """
-    row = len(sides) >> 1
-    u, v = unzip(
-        load_first(locations, 2 * at, 2 * count), load_first(locations, 2 * at + LANES, 2 * count - LANES)
-    )
-    width, height = load(sides, first), load(sides, row + first)
+    at, count = row * problem.samples + first, problem.samples - first
+    front, back = _load_pair(problem.locations, 2 * at, 2 * count)
+    u, v = unzip(front, back)
+    width, height = load(problem.sides, first), load(problem.sides, problem.padded + first)
     x, y = u * width - 0.5, v * height - 0.5
     near = (x >= -1) & (x < width) & (y >= -1) & (y < height)
     x, y = where(near, x, 0), where(near, y, 0)
     left, top = floor(x), floor(y)
-    _store_cells(cells, 2 * LANES * group, left, top, near, table, first, row)
-    return x - left, y - top, near, (u - u) + (v - v)
+    _store_cells(cells, 2 * LANES * group, left, top, near, problem.by_sample, first, problem.padded)
+    diverged = (u - u) + (v - v)  # NaN for a location that is not finite, and else 0.
+    return x - left, y - top, near, load_first(problem.weights, at, count) + diverged
 
 
 @step
-def _store_shares(shares: Array, group: int, across: Any, down: Any, weight: Any) -> None:
-    at, lower = 4 * LANES * group, weight * down
-    upper = weight * (1 - down)
-    store(shares, at, upper * (1 - across))
-    store(shares, at + LANES, upper * across)
-    store(shares, at + 2 * LANES, lower * (1 - across))
-    store(shares, at + 3 * LANES, lower * across)
+def _locate_block(problem: _Problem, cells: Array, shares: Array, begin: int, end: int) -> None:
+    """Store the cells of one head's rows from `begin` to `end`, and the weight of each sample's corners."""
+    group = 0
+    for row in range(begin, end, problem.heads):
+        for first in range(0, problem.samples, LANES):
+            across, down, _, weight = _locate(problem, cells, group, row, first)
+            at, upper, lower = 4 * LANES * group, weight * (1 - down), weight * down
+            store(shares, at, upper * (1 - across))
+            store(shares, at + LANES, upper * across)
+            store(shares, at + 2 * LANES, lower * (1 - across))
+            store(shares, at + 3 * LANES, lower * across)
+            group += 1
 
 
 @step
-def _prefetch_query(
-    locations: Array, weights: Array, rows: Array, row: int, sizes: Any, channel: int
+def _prefetch_next_block(
+    problem: _Problem, locations: Array, weights: Array, rows: Array, row: int, channel: int
 ) -> None:
-    """A head's queries lie too far apart for the processor to see them coming."""
-    channels, samples = sizes[4], sizes[5]
-    prefetch(locations, 2 * row * samples)
-    prefetch(locations, 2 * row * samples + LANES)
-    prefetch(weights, row * samples)
-    prefetch(rows, row * channels + channel)
-    prefetch(rows, row * channels + channel + LANES)
-
-
-@step
-def _fill_slab(slab: Array, value: Array, at: int, stride: int, count: int, levels: Array) -> None:
-    for level in range(0, len(levels), 4):
-        width, source = levels[level], at + levels[level + 3] * stride
-        for y in range(levels[level + 1]):
-            target = (levels[level + 2] + y * (width + 1)) * _CELL
-            for _ in range(width):
-                prefetch(value, source + 16 * stride)
-                prefetch(value, source + 16 * stride + LANES)
-                store(slab, target, load_first(value, source, count))
-                store(slab, target + LANES, load_first(value, source + LANES, count - LANES))
-                source, target = source + stride, target + _CELL
-
-
-@kernel
-def _attend(
-    queue: Array,
-    output: Array,
-    value: Array,
-    locations: Array,
-    weights: Array,
-    sides: Array,
-    table: Array,
-    levels: Array,
-    sizes: Any,
-    parts: int,
-) -> None:
-    images, length, queries, heads, channels, samples, slab_cells = sizes
-    slab = scratch(value, slab_cells * _CELL)
-    cells, shares = indices(_BLOCK * len(sides)), scratch(value, 2 * _BLOCK * len(sides))
-    clear(slab)
-    task = take(queue)
-    while task < images * heads * parts:
-        image, head, part = task // parts // heads, task // parts % heads, task % parts
-        begin, end = (
-            image * queries + part * queries // parts,
-            image * queries + (part + 1) * queries // parts,
-        )
-        for channel in range(0, channels, _CELL):
-            count = channels - channel
-            _fill_slab(
-                slab,
-                value,
-                (image * length * heads + head) * channels + channel,
-                heads * channels,
-                count,
-                levels,
-            )
-            for block in range(begin, end, _BLOCK):
-                stop, group = min(block + _BLOCK, end), 0
-                for query in range(block, stop):
-                    for first in range(0, samples, LANES):
-                        at = (query * heads + head) * samples + first
-                        across, down, _, diverged = _locate(
-                            cells, group, locations, at, samples - first, sides, table, first
-                        )
-                        _store_shares(
-                            shares, group, across, down, load_first(weights, at, samples - first) + diverged
-                        )
-                        group += 1
-                group = 0
-                for query in range(block, stop):
-                    _prefetch_query(
-                        locations, weights, output, (query + _BLOCK) * heads + head, sizes, channel
-                    )
-                    low = high = next_low = next_high = splat(value, 0)
-                    for first in range(0, samples, LANES):
-                        for lane in range(min(samples - first, LANES)):
-                            upper, lower = _cells_of(cells, group, lane)
-                            a, b, c, d = _shares_of(shares, group, lane)
-                            low = fma(load(slab, upper + _CELL), b, load(slab, upper) * a) + low
-                            high = (
-                                fma(load(slab, upper + _CELL + LANES), b, load(slab, upper + LANES) * a)
-                                + high
-                            )
-                            next_low = fma(load(slab, lower + _CELL), d, load(slab, lower) * c) + next_low
-                            next_high = (
-                                fma(load(slab, lower + _CELL + LANES), d, load(slab, lower + LANES) * c)
-                                + next_high
-                            )
-                        group += 1
-                    at = (query * heads + head) * channels + channel
-                    store_first(output, at, low + next_low, count)
-                    store_first(output, at + LANES, high + next_high, count - LANES)
-        task = take(queue)
+    row += _BLOCK * problem.heads
+    _prefetch_pair(locations, 2 * row * problem.samples)
+    prefetch(weights, row * problem.samples)
+    _prefetch_pair(rows, row * problem.channels + channel)
 
 
 @step
@@ -273,101 +249,107 @@ def _cells_of(cells: Array, group: int, lane: int) -> tuple[int, int]:
 
 
 @step
-def _shares_of(shares: Array, group: int, lane: int) -> tuple[Any, Any, Any, Any]:
-    at = 4 * LANES * group + lane
-    return (
-        shares[np.uintp(at)],
-        shares[np.uintp(at + LANES)],
-        shares[np.uintp(at + 2 * LANES)],
-        shares[np.uintp(at + 3 * LANES)],
-    )
+def _shares_of(shares: Array, group: int, lane: int, side: int) -> tuple[Any, Any]:
+    at = (4 * group + 2 * side) * LANES + lane
+    return shares[np.uintp(at)], shares[np.uintp(at + LANES)]
 
 
 @step
-def _add_to_cell(slab: Array, at: int, low: Any, high: Any, share: Any) -> None:
-    store(slab, at, fma(low, share, load(slab, at)))
-    store(slab, at + LANES, fma(high, share, load(slab, at + LANES)))
+def _blend(slab: Array, cell: int, shares: Any, sums: Any) -> tuple[Any, Any]:
+    """Add a cell and the one on its right to `sums`."""
+    low = fma(load(slab, cell + _CELL), shares[1], load(slab, cell) * shares[0])
+    high = fma(load(slab, cell + _CELL + LANES), shares[1], load(slab, cell + LANES) * shares[0])
+    return sums[0] + low, sums[1] + high
 
 
 @kernel
-def _value_gradient(
-    queue: Array,
-    grad_value: Array,
-    upstream: Array,
-    locations: Array,
-    weights: Array,
-    sides: Array,
-    table: Array,
-    levels: Array,
-    sizes: Any,
-) -> None:
-    images, length, queries, heads, channels, samples, slab_cells = sizes
-    slab = scratch(upstream, slab_cells * _CELL)
-    cells, shares = indices(_BLOCK * len(sides)), scratch(upstream, 2 * _BLOCK * len(sides))
+def _attend(queue: Array, output: Array, value: Array, problem: _Problem, parts: int) -> None:
+    """Where there are more threads than heads, each head's queries are cut into `parts`."""
+    heads, queries, channels, samples = problem.heads, problem.queries, problem.channels, problem.samples
+    slab, zero = scratch(value, problem.slab_size), splat(value, 0)
+    cells, shares = indices(2 * _BLOCK * problem.padded), scratch(value, 4 * _BLOCK * problem.padded)
+    clear(slab)
     task = take(queue)
-    while task < images * heads:
-        image, head = task // heads, task % heads
-        end = (image + 1) * queries
+    while task < problem.images * heads * parts:
+        image, head, part = task // parts // heads, task // parts % heads, task % parts
+        begin = (image * queries + part * queries // parts) * heads + head
+        end = (image * queries + (part + 1) * queries // parts) * heads
         for channel in range(0, channels, _CELL):
-            count = channels - channel
-            clear(slab)
-            for block in range(image * queries, end, _BLOCK):
-                stop, group = min(block + _BLOCK, end), 0
-                for query in range(block, stop):
-                    for first in range(0, samples, LANES):
-                        at = (query * heads + head) * samples + first
-                        across, down, _, _ = _locate(
-                            cells, group, locations, at, samples - first, sides, table, first
-                        )
-                        _store_shares(shares, group, across, down, load_first(weights, at, samples - first))
-                        group += 1
-                group = 0
-                for query in range(block, stop):
-                    _prefetch_query(
-                        locations, weights, upstream, (query + _BLOCK) * heads + head, sizes, channel
-                    )
-                    at = (query * heads + head) * channels + channel
-                    low, high = (
-                        load_first(upstream, at, count),
-                        load_first(upstream, at + LANES, count - LANES),
-                    )
+            _copy_maps(problem, slab, value, image, head * channels + channel, channels - channel, True)
+            for block in range(begin, end, _BLOCK * heads):
+                stop, group = min(block + _BLOCK * heads, end), 0
+                _locate_block(problem, cells, shares, block, stop)
+                for row in range(block, stop, heads):
+                    _prefetch_next_block(problem, problem.locations, problem.weights, output, row, channel)
+                    above = below = (zero, zero)
                     for first in range(0, samples, LANES):
                         for lane in range(min(samples - first, LANES)):
                             upper, lower = _cells_of(cells, group, lane)
-                            a, b, c, d = _shares_of(shares, group, lane)
-                            _add_to_cell(slab, upper, low, high, a)
-                            _add_to_cell(slab, upper + _CELL, low, high, b)
-                            _add_to_cell(slab, lower, low, high, c)
-                            _add_to_cell(slab, lower + _CELL, low, high, d)
+                            above = _blend(slab, upper, _shares_of(shares, group, lane, 0), above)
+                            below = _blend(slab, lower, _shares_of(shares, group, lane, 1), below)
                         group += 1
-            _empty_slab(
-                slab,
-                grad_value,
-                (image * length * heads + head) * channels + channel,
-                heads * channels,
-                count,
-                levels,
-            )
+                    total = above[0] + below[0], above[1] + below[1]
+                    _store_pair(output, row * channels + channel, total, channels - channel)
         task = take(queue)
 
 
 @step
-def _empty_slab(slab: Array, grad_value: Array, at: int, stride: int, count: int, levels: Array) -> None:
-    for level in range(0, len(levels), 4):
-        width, target = levels[level], at + levels[level + 3] * stride
-        for y in range(levels[level + 1]):
-            source = (levels[level + 2] + y * (width + 1)) * _CELL
-            for _ in range(width):
-                prefetch(grad_value, target + 16 * stride)
-                prefetch(grad_value, target + 16 * stride + LANES)
-                store_first(grad_value, target, load(slab, source), count)
-                store_first(grad_value, target + LANES, load(slab, source + LANES), count - LANES)
-                source, target = source + _CELL, target + stride
+def _spread(slab: Array, cell: int, shares: Any, gradient: Any) -> None:
+    """Add to a cell and to the one on its right."""
+    for side in range(2):
+        at = cell + side * _CELL
+        store(slab, at, fma(gradient[0], shares[side], load(slab, at)))
+        store(slab, at + LANES, fma(gradient[1], shares[side], load(slab, at + LANES)))
+
+
+@kernel
+def _value_gradient(queue: Array, grad_value: Array, upstream: Array, problem: _Problem) -> None:
+    """What falls on the slab's borders is dropped."""
+    heads, queries, channels, samples = problem.heads, problem.queries, problem.channels, problem.samples
+    slab = scratch(upstream, problem.slab_size)
+    cells, shares = indices(2 * _BLOCK * problem.padded), scratch(upstream, 4 * _BLOCK * problem.padded)
+    task = take(queue)
+    while task < problem.images * heads:
+        image, head = task // heads, task % heads
+        end = (image + 1) * queries * heads
+        for channel in range(0, channels, _CELL):
+            clear(slab)
+            for block in range(image * queries * heads + head, end, _BLOCK * heads):
+                stop, group = min(block + _BLOCK * heads, end), 0
+                _locate_block(problem, cells, shares, block, stop)
+                for row in range(block, stop, heads):
+                    _prefetch_next_block(problem, problem.locations, problem.weights, upstream, row, channel)
+                    gradient = _load_pair(upstream, row * channels + channel, channels - channel)
+                    for first in range(0, samples, LANES):
+                        for lane in range(min(samples - first, LANES)):
+                            upper, lower = _cells_of(cells, group, lane)
+                            _spread(slab, upper, _shares_of(shares, group, lane, 0), gradient)
+                            _spread(slab, lower, _shares_of(shares, group, lane, 1), gradient)
+                        group += 1
+            _copy_maps(problem, slab, grad_value, image, head * channels + channel, channels - channel, False)
+        task = take(queue)
 
 
 @step
-def _dot(slab: Array, at: int, low: Any, high: Any) -> Any:
-    return fma(load(slab, at + LANES), high, load(slab, at) * low)
+def _products(slab: Array, cell: int, gradient: Any) -> Any:
+    return fma(load(slab, cell + LANES), gradient[1], load(slab, cell) * gradient[0])
+
+
+@step
+def _corner_dots(slab: Array, cells: Array, count: int, gradient: Any, products: Array) -> Any:
+    """Return the dot products of `gradient` with the four corners, row by row, of `count` samples."""
+    for lane in range(count):
+        upper, lower = _cells_of(cells, 0, lane)
+        store(products, lane * LANES, _products(slab, upper, gradient))
+        store(products, lane * LANES + _TILE, _products(slab, upper + _CELL, gradient))
+        store(products, lane * LANES + 2 * _TILE, _products(slab, lower, gradient))
+        store(products, lane * LANES + 3 * _TILE, _products(slab, lower + _CELL, gradient))
+    return (
+        row_sums(products, 0),
+        row_sums(products, _TILE),
+        row_sums(products, 2 * _TILE),
+        row_sums(products, 3 * _TILE),
+    )
 
 
 @step
@@ -377,60 +359,30 @@ def _accumulate(target: Array, at: int, vector: Any, count: int, adds: bool) -> 
 
 @kernel
 def _sample_gradients(
-    queue: Array,
-    grad_locations: Array,
-    grad_weights: Array,
-    upstream: Array,
-    value: Array,
-    locations: Array,
-    weights: Array,
-    sides: Array,
-    table: Array,
-    levels: Array,
-    sizes: Any,
+    queue: Array, grad_locations: Array, grad_weights: Array, upstream: Array, value: Array, problem: _Problem
 ) -> None:
-    """Both gradients follow from the dot products of the upstream gradient with a sample's four corners."""
-    images, length, queries, heads, channels, samples, slab_cells = sizes
-    tile = LANES * LANES
-    slab, cells, products = scratch(value, slab_cells * _CELL), indices(2 * LANES), scratch(value, 4 * tile)
+    heads, queries, channels, samples = problem.heads, problem.queries, problem.channels, problem.samples
+    slab, cells, products = scratch(value, problem.slab_size), indices(2 * LANES), scratch(value, 4 * _TILE)
     clear(slab)
     clear(products)
     task = take(queue)
-    while task < images * heads:
+    while task < problem.images * heads:
         image, head = task // heads, task % heads
         for channel in range(0, channels, _CELL):
-            count = channels - channel
-            _fill_slab(
-                slab,
-                value,
-                (image * length * heads + head) * channels + channel,
-                heads * channels,
-                count,
-                levels,
-            )
-            for query in range(image * queries, (image + 1) * queries):
-                row, ahead = query * heads + head, (query + _BLOCK) * heads + head
-                _prefetch_query(locations, weights, upstream, ahead, sizes, channel)
-                _prefetch_query(grad_locations, grad_weights, upstream, ahead, sizes, channel)
-                at = row * channels + channel
-                low, high = load_first(upstream, at, count), load_first(upstream, at + LANES, count - LANES)
+            _copy_maps(problem, slab, value, image, head * channels + channel, channels - channel, True)
+            for row in range(image * queries * heads + head, (image + 1) * queries * heads, heads):
+                _prefetch_next_block(problem, problem.locations, problem.weights, upstream, row, channel)
+                _prefetch_next_block(problem, grad_locations, grad_weights, upstream, row, channel)
+                gradient = _load_pair(upstream, row * channels + channel, channels - channel)
                 for first in range(0, samples, LANES):
-                    at, left = row * samples + first, samples - first
-                    across, down, near, _ = _locate(cells, 0, locations, at, left, sides, table, first)
-                    for lane in range(min(left, LANES)):
-                        upper, lower = _cells_of(cells, 0, lane)
-                        store(products, lane * LANES, _dot(slab, upper, low, high))
-                        store(products, lane * LANES + tile, _dot(slab, upper + _CELL, low, high))
-                        store(products, lane * LANES + 2 * tile, _dot(slab, lower, low, high))
-                        store(products, lane * LANES + 3 * tile, _dot(slab, lower + _CELL, low, high))
-                    a, b = row_sums(products, 0), row_sums(products, tile)
-                    c, d = row_sums(products, 2 * tile), row_sums(products, 3 * tile)
+                    at, count = row * samples + first, samples - first
+                    across, down, near, weight = _locate(problem, cells, 0, row, first)
+                    a, b, c, d = _corner_dots(slab, cells, min(count, LANES), gradient, products)
                     above, below = a * (1 - across) + b * across, c * (1 - across) + d * across
-                    weight = load_first(weights, at, left)
-                    along_x = ((b - a) * (1 - down) + (d - c) * down) * weight * load(sides, first)
-                    along_y = (below - above) * weight * load(sides, (len(sides) >> 1) + first)
+                    along_x = ((b - a) * (1 - down) + (d - c) * down) * weight * load(problem.sides, first)
+                    along_y = (below - above) * weight * load(problem.sides, problem.padded + first)
                     front, back = interleave(where(near, along_x, 0), where(near, along_y, 0))
-                    _accumulate(grad_weights, at, above * (1 - down) + below * down, left, channel > 0)
-                    _accumulate(grad_locations, 2 * at, front, 2 * left, channel > 0)
-                    _accumulate(grad_locations, 2 * at + LANES, back, 2 * left - LANES, channel > 0)
+                    _accumulate(grad_weights, at, above * (1 - down) + below * down, count, channel > 0)
+                    _accumulate(grad_locations, 2 * at, front, 2 * count, channel > 0)
+                    _accumulate(grad_locations, 2 * at + LANES, back, 2 * count - LANES, channel > 0)
         task = take(queue)
