@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mmops._core.arguments import Output, coordinate
+from mmops._core.tagging import takes_layouts
 from mmops._core.tensor_op import TensorOp
 from mmops.ops._checks import check_tensor
 
@@ -38,6 +39,7 @@ def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
     return _op(box1, box2)
 
 
+@takes_layouts("??", box3d1="???", box3d2="???")
 def diff_iou_rotated_3d(box3d1: Tensor, box3d2: Tensor) -> Tensor:
     """As `diff_iou_rotated_2d`, for boxes that are turned about the z axis.
 

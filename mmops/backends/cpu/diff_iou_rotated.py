@@ -64,6 +64,8 @@ def _slopes(first: Any, second: Any, iou: float, ratio: float) -> tuple[Any, Any
             nx, nx_x, nx_y = nx + length * dy, nx_x + length * dy * x, nx_y + length * dy * y
             ny, ny_x, ny_y = ny - length * dx, ny_x - length * dx * x, ny_y - length * dx * y
             along_w, along_h = along_w + length * (~corner & 1), along_h + length * (corner & 1)
+    if iou == 0 and along_w + along_h == 0:
+        return (0.0, 0.0, 0.0, 0.0, 0.0), (0.0, 0.0, 0.0, 0.0, 0.0)
     by_ratio = iou * (1 + iou) * ratio / (1 + ratio)
     by_share = (1 + iou) * (1 + iou) / (1 + ratio)
     by_x, by_y = by_share * (nx / w * cos - ny / h * sin), by_share * (nx / w * sin + ny / h * cos)
@@ -94,8 +96,8 @@ def _gradients(
         overlaps(ious, work, first, second, pairs, count, 5, False)
         for row in range(start, start + count):
             at, iou = FIELDS * row, ious[row - start]
-            one = other = iou, iou, iou, iou, iou  # 0 for boxes that are apart, or NaN.
-            if iou > 0:
+            one = other = iou, iou, iou, iou, iou  # 0 for a box of no area, or NaN.
+            if first[at] > 0 and second[at] > 0:
                 one, other = _slopes(_shape(first, at), _shape(second, at), iou, second[at] / first[at])
             for column in range(5):
                 grad1[5 * row + column] = one[column] * upstream[row]

@@ -11,16 +11,18 @@ def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
     first, second = (polygons(each.detach()) for each in rows)
     iou = overlaps_where(may_overlap(first.bounds, second.bounds), first, second, "iou")
     if box1.requires_grad or box2.requires_grad:
-        # Pairs that do not overlap have no gradient, and their values must not reach the sums.
-        change = _change_of_iou(iou, *(each.where((iou > 0)[:, None], 1) for each in rows))
-        iou = iou + change
+        length, middle = _parts_inside(torch.stack(in_unit_square(first.shapes, second.shapes)))
+        meet = (first.areas > 0) & (second.areas > 0) & ((iou > 0) | (length > 0).any(0))
+        # The other pairs have no gradient, and their values must not reach the sums.
+        boxes = [each.where(meet[:, None], 1) for each in rows]
+        iou = iou + _change_of_iou(iou, length.nan_to_num(0), middle.nan_to_num(0), *boxes).where(meet, 0)
     # 0, or NaN in the value and in every gradient of a pair.
     poison = torch.zeros_like(iou).where(first.finite & second.finite, torch.nan)
     iou = iou + ((rows[0] * poison[:, None]).sum(1) + (rows[1] * poison[:, None]).sum(1))
     return iou.view(box1.shape[:2]).to(box1.dtype)
 
 
-def _change_of_iou(iou: Tensor, box1: Tensor, box2: Tensor) -> Tensor:
+def _change_of_iou(iou: Tensor, length: Tensor, middle: Tensor, box1: Tensor, box2: Tensor) -> Tensor:
     """Return zeros that have the IoU's gradient.
 
     The shared area changes by what the second box's sides sweep within the first. That needs no
@@ -30,17 +32,15 @@ def _change_of_iou(iou: Tensor, box1: Tensor, box2: Tensor) -> Tensor:
     corners = torch.stack(in_unit_square(first.shapes, second.shapes))
     start = corners.detach()
     side, motion = start.roll(-1, 1) - start, corners - start
-    length, middle = _part_inside(start, side)
     motion = motion.lerp(motion.roll(-1, 1), middle)
     swept = (length * (motion[0] * side[1] - motion[1] * side[0])).sum(0)
     ratio = second.areas / first.areas
-    change = ((1 + iou) * swept - iou * (ratio - ratio.detach())) * (1 + iou) / (1 + ratio.detach())
-    return change.where(iou > 0, 0)
+    return ((1 + iou) * swept - iou * (ratio - ratio.detach())) * (1 + iou) / (1 + ratio.detach())
 
 
-def _part_inside(start: Tensor, side: Tensor) -> tuple[Tensor, Tensor]:
+def _parts_inside(start: Tensor) -> tuple[Tensor, Tensor]:
     """Return the length and the middle, as shares of each side, of its part within the unit square."""
-    noise = 64 * torch.finfo(start.dtype).eps
+    side, noise = start.roll(-1, 1) - start, 64 * torch.finfo(start.dtype).eps
     parallel, depth = side.abs() <= noise, start.minimum(1 - start)
     enters, leaves = torch.stack([-start / side, (1 - start) / side]).aminmax(dim=0)
     enters, leaves = (

@@ -22,6 +22,7 @@ def samples(make: Make) -> Iterator[Sample]:
     yield known("apart", [box], [[30, 4, 6, 2, 1]], [0], smooth=True)
     # Identical boxes have no gradient, and the last pair gives the comparison its scale.
     yield known("identical", [box, large, box], [box, large, [6, 4, 6, 2, 0]], [1, 1, 1 / 3])
+    yield known("touching", [box], [[9, 4.5, 6, 2, 0]], [0])
     yield known("no area", [*_polygons.NO_AREA, box], [box, *_polygons.NO_AREA], [0] * 4)
     yield known("not finite", [*_polygons.NOT_FINITE, box], [box, box, box, large], [nan, nan, nan, 0.02])
     yield Sample("no boxes", (drawn[0][:, :0], drawn[1][:, :0]), expected=torch.empty(2, 0))

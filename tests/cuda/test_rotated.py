@@ -1,0 +1,47 @@
+"""The Triton kernels for rotated boxes, on the cases that are too many for samples."""
+
+import pytest
+import torch
+
+import mmops
+from mmops.ops import batched_nms, box_iou_rotated, diff_iou_rotated_2d
+from tests.cuda.interpreter import on_cuda
+from tests.ops import polygons
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@on_cuda
+def test_box_iou_rotated_equals_shapely(device, dtype):
+    first, second = polygons.draw_all(56, dtype)
+    for *pair, mode in ((first, second, "iou"), (second, first, "iou"), (first, second, "iof")):
+        result = box_iou_rotated(*(each.to(device) for each in pair), mode, aligned=True).cpu()
+        assert result.min() >= 0 and result.max() <= 1
+        torch.testing.assert_close(result.double(), polygons.shapely_overlaps(*pair, mode), rtol=0, atol=1e-5)
+
+
+@on_cuda
+def test_diff_iou_rotated_equals_reference_with_hostile_values(device):
+    hard, plain = polygons.draw_all(20), polygons.draw("anywhere", 200)
+    boxes = [torch.cat([hard[n], polygons.with_hostile_values(plain[n], n)])[None] for n in (0, 1)]
+
+    def run(device):
+        inputs = [each.to(device).requires_grad_() for each in boxes]
+        iou = diff_iou_rotated_2d(*inputs)
+        return iou.cpu(), torch.cat(torch.autograd.grad(iou.sum(), inputs), dim=2).cpu()
+
+    iou, gradients = run(device)
+    with mmops.use_backend("reference"):
+        expected_iou, expected = run("cpu")
+    torch.testing.assert_close(iou, expected_iou, rtol=0, atol=1e-5, equal_nan=True)
+    scale = expected.abs().amax(2, keepdim=True).nan_to_num(1) + 1e-6
+    torch.testing.assert_close(gradients / scale, expected / scale, rtol=0, atol=1e-4, equal_nan=True)
+
+
+@on_cuda
+def test_nms_rotated_equals_reference_with_hostile_values(device):
+    boxes = polygons.with_hostile_values(polygons.draw("anywhere", 100)[0])
+    args = boxes, torch.arange(100.0) % 7, torch.arange(100) % 2
+    config = {"iou_threshold": 0.3, "max_num": 50}
+    kept = batched_nms(*(each.to(device) for each in args), config)[1]
+    with mmops.use_backend("reference"):
+        assert kept.tolist() == batched_nms(*args, config)[1].tolist()
