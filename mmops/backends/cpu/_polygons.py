@@ -201,6 +201,9 @@ def _clipped_area(work: Array, slope: float) -> Any:
         next_x, next_y = _pair(work, _OUTLINE + 2 * corner * LANES)
         left = _clamp(x, 1.0)
         width, steepness = _clamp(next_x, 1.0) - left, (next_y - y) / (next_x - x)
+        # Going from the nearer end, a corner that has diverged takes no digits from the other.
+        nearer = _magnitude(x) <= _magnitude(next_x)
+        x, y = where(nearer, x, next_x), where(nearer, y, next_y)
         start, rise, top, drop = (
             y + (left - x) * steepness,
             width * steepness,

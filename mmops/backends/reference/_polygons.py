@@ -132,6 +132,9 @@ def _clipped_area(x: Tensor, y: Tensor, slope: int) -> Tensor:
     left = x.clamp(0, 1)
     width = next_x.clamp(0, 1) - left
     steepness = ((next_y - y) / (next_x - x)).where(width != 0, 0)
+    # Going from the nearer end, a corner that has diverged takes no digits from the other.
+    nearer = x.abs() <= next_x.abs()
+    x, y = x.where(nearer, next_x), y.where(nearer, next_y)
     start, rise, top = y + (left - x) * steepness, width * steepness, 1 - slope * left
 
     # Clamped y is linear between the points where a side meets the bottom and the top.
