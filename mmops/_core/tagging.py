@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mmops._core.layout import UNKNOWN, axes_by_name, inverse, permuted
@@ -70,10 +71,24 @@ def _call_tagged(
         keywords = dict(zip(kwargs, values[positional:], strict=True))
         return function(*values[:positional], *args[positional:], **keywords)
 
-    for name, batch in named:
-        if isinstance(batch, Batch) and inputs.get(name) == ANY:
-            columns = [for_each_sample(key, value, len(batch)) for key, value in named]
-            return Batch([call(row) for row in zip(*columns, strict=True)], letters_of(batch))
+    def call_each(name: str, batch: Batch) -> list[Any]:
+        columns = [for_each_sample(key, batch if key == name else value, len(batch)) for key, value in named]
+        return [call(row) for row in zip(*columns, strict=True)]
+
+    for name, value in named:
+        if inputs.get(name) == ANY and isinstance(value, Tagged):
+            letters = letters_of(value) or ""
+            if isinstance(value, Batch):
+                return Batch(call_each(name, value), letters_of(value))
+            # Collated samples that happen to have one size come stacked, and must take the same options.
+            if "N" in letters and any(_is_several(option) for _, option in named):
+                axis = letters.index("N")
+                samples = call_each(name, Batch(data_of(value).unbind(axis), letters.replace("N", "")))
+                return (
+                    LayoutTensor(torch.stack([data_of(each) for each in samples], axis), letters)
+                    if samples
+                    else value
+                )
 
     result = call([_untag(name, value, inputs.get(name, "")) for name, value in named])
     several = isinstance(result, (tuple, list))
@@ -85,17 +100,21 @@ def _call_tagged(
     return type(result)(results) if several else results[0]
 
 
+def _is_several(value: Any) -> bool:
+    return isinstance(value, (list, tuple, Batch)) or (
+        isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0
+    )
+
+
 def for_each_sample(name: str, value: Any, count: int) -> list[Any]:
     """Return `count` values: those of a sequence, or one value repeated."""
-    if isinstance(value, (Tensor, np.ndarray)):
-        value = value.tolist()
-    if not isinstance(value, (list, tuple, Batch)):
+    if not _is_several(value):
         return [value] * count
     if len(value) != count:
         raise ValueError(
             f"{name} must be one value, or one for each of the {count} samples, got {len(value)}"
         )
-    return list(value)
+    return value.tolist() if isinstance(value, (Tensor, np.ndarray)) else list(value)
 
 
 def at_rank(stated: str, rank: int) -> str:

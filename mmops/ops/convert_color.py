@@ -70,8 +70,8 @@ def convert_color(x: Any, source: str | Sequence[str], target: str | Sequence[st
     """Return a uint8 image in another colour space. Gray keeps an axis C of size 1.
 
     Args:
-        x: A `LayoutTensor` with an axis C, or a `Batch`, for which each option may be one value a sample.
-            A plain tensor or NumPy array is HWC or DHWC.
+        x: A `LayoutTensor` or a `Batch` with an axis C; a plain tensor or NumPy array is HWC or DHWC. For a
+            `Batch`, or a layout with an axis N, each option may be one value a sample.
         source: "RGB", "BGR", "GRAY" or "YCbCr" (BT.601, limited range), in any letter case.
         target: One of the same.
     """

@@ -35,8 +35,8 @@ def flip(
     """Return a mirrored copy. It takes any dtype, and is differentiable.
 
     Args:
-        x: A `LayoutTensor`, or a `Batch`, for which each option may be one value a sample. A plain tensor
-            or NumPy array is HW, HWC or DHWC.
+        x: A `LayoutTensor` or a `Batch`; a plain tensor or NumPy array is HW, HWC or DHWC. For a `Batch`,
+            or a layout with an axis N, each option may be one value a sample.
         horizontal: Reverse the axis W.
         vertical: Reverse the axis H.
         depthwise: Reverse the axis D.

@@ -71,6 +71,12 @@ def test_a_batch_takes_a_flag_for_each_sample(kind, layout):
     assert_close(result, Batch([a.flip(0, 1), b.flip(0)], layout))
 
 
+def test_stacked_samples_take_a_flag_each_too():
+    a, b = pixels(2, 3, 4, 5)
+    result = flip(LayoutTensor(torch.stack([a, b], 1), "CNHW"), horizontal=[True, False], vertical=True)
+    assert_close(result, LayoutTensor(torch.stack([a.flip(1, 2), b.flip(1)], 1), "CNHW"))
+
+
 def test_an_empty_batch_keeps_its_layout():
     assert_close(flip(Batch([], "CHW"), True), Batch([], "CHW"))
 
