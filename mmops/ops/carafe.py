@@ -134,8 +134,12 @@ class CARAFEPack(nn.Module):
 
     def kernel_normalizer(self, mask: Tensor) -> Tensor:
         """Turn the encoder's output into masks at the output's size, each of which adds up to 1."""
-        logits = nn.functional.pixel_shuffle(mask, self.scale_factor)
-        return logits.unflatten(1, (self.up_group, self.up_kernel**2)).softmax(2).flatten(1, 2)
+        batch, _, height, width = mask.shape
+        taps, scale = self.up_kernel**2, self.scale_factor
+        weights = mask.unflatten(1, (self.up_group, taps, scale**2)).softmax(2)
+        # This is `pixel_shuffle`, whose backward fails on an empty batch.
+        weights = weights.reshape(batch, self.up_group * taps, scale, scale, height, width)
+        return weights.permute(0, 1, 4, 2, 5, 3).flatten(4).flatten(2, 3)
 
     def feature_reassemble(self, x: Tensor, mask: Tensor) -> Tensor:
         return carafe(x, mask, self.up_kernel, self.up_group, self.scale_factor)
