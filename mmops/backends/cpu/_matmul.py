@@ -35,7 +35,7 @@ def _add_block(
     b_place: Any,
     size: Any,
 ) -> Any:
-    """`add_product` for at most ROWS rows, and a width that is counted in vectors and at most VECTORS."""
+    """`add_product` for at most ROWS rows, and a width that is counted in vectors: a block's, or 1."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         (c_at, c_row), (a_at, a_row, a_step), (b_at, b_row), (rows, vectors, depth) = (
@@ -78,7 +78,7 @@ def _add_block(
                     after = builder.fadd(value, builder.load(row_sums[column]))
                     _simd.emit_store(context, builder, c, args[0], at, after)
 
-        for width in range(1, _vectors_for(a) + 1):
+        for width in sorted({1, _vectors_for(a)}):
             with builder.if_then(builder.icmp_signed("==", vectors, number(width))):
                 emit(width)
 
@@ -103,15 +103,36 @@ def add_product(c: Array, c_place: Any, a: Array, a_place: Any, b: Array, b_plac
     the distance between its columns. Rows of `b` and `c` must have room for a whole number of vectors.
     """
     rows, width, depth = size
-    vectors = (width + LANES - 1) // LANES
-    for vector in range(0, vectors, _block_vectors(a)):
+    column = 0
+    while column < width:
+        vectors = _block_vectors(a) if width - column > (_block_vectors(a) - 1) * LANES else 1
         for row in range(0, rows, ROWS):
             _add_block(
                 c,
-                (c_place[0] + row * c_place[1] + vector * LANES, c_place[1]),
+                (c_place[0] + row * c_place[1] + column, c_place[1]),
                 a,
                 (a_place[0] + row * a_place[1], a_place[1], a_place[2]),
                 b,
-                (b_place[0] + vector * LANES, b_place[1]),
-                (rows - row, min(vectors - vector, _block_vectors(a)), depth),
+                (b_place[0] + column, b_place[1]),
+                (rows - row, vectors, depth),
             )
+        column += vectors * LANES
+
+
+@intrinsic
+def transpose_square(
+    typing_context: Any, target: Any, target_place: Any, source: Any, source_place: Any
+) -> Any:
+    """Copy 16 rows of 16, transposed. With no edges to mask, it compiles faster than `transpose_tile`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def starts(place: Any) -> list[Any]:
+            at, stride = cgutils.unpack_tuple(builder, place)
+            return [builder.add(at, builder.mul(stride, at.type(row))) for row in range(LANES)]
+
+        rows = [_simd.emit_load(context, builder, source, args[2], at) for at in starts(args[3])]
+        for at, row in zip(starts(args[1]), _simd.emit_transpose(builder, rows), strict=True):
+            _simd.emit_store(context, builder, target, args[0], at, row)
+
+    pair = types.UniTuple(types.intp, 2)
+    return types.none(target, pair, source, pair), generate

@@ -19,10 +19,10 @@ from torch import Tensor
 
 from mmops.backends.cpu import _memory, _threads, backend
 from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._matmul import add_product
+from mmops.backends.cpu._matmul import add_product, transpose_square
 from mmops.backends.cpu._memory import ALL_DTYPES, Array, flat, summed_dtype
 from mmops.backends.cpu._scratch import clear, indices, scratch
-from mmops.backends.cpu._simd import LANES, fma, lane_sum, load, load_first, splat, store, transpose_tile
+from mmops.backends.cpu._simd import LANES, fma, lane_sum, load, load_first, splat, store
 from mmops.backends.cpu._staging import is_channels_last, pixel_rows, read_rows, write_rows
 from mmops.backends.cpu._threads import take
 
@@ -157,7 +157,7 @@ def _sample_columns(
                 store(turned, n * LANES, _interpolate(pixels, at, s, lanes, cell, table, entry))
             row = ((channel - span[0]) * s.taps + tap) * _TILE
             for n in range(0, count, LANES):
-                transpose_tile(columns, row + n, s.taps * _TILE, turned, n * LANES, LANES, LANES, LANES)
+                transpose_square(columns, (row + n, s.taps * _TILE), turned, (n * LANES, LANES))
 
 
 @step
@@ -294,8 +294,8 @@ def _input_and_offset_gradients(
                 for channel in range(0, stride, LANES):
                     for n in range(0, count, LANES):
                         row = (channel * s.taps + tap) * _TILE + n
-                        transpose_tile(
-                            grads, n * stride + channel, stride, columns, row, s.taps * _TILE, LANES, LANES
+                        transpose_square(
+                            grads, (n * stride + channel, stride), columns, (row, s.taps * _TILE)
                         )
                 plane = ((part * s.images * s.deform_groups + maps) * s.taps + tap) * 3 * s.positions + start
                 for n in range(count):
