@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.test_docs import script_of
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "acme_backend"
 
 NEW_OP = """
@@ -167,3 +169,13 @@ def test_pytest_exits_with_an_error(python, args, status, message):
     got, text = python("-m", "pytest", "-q", "--mmops-backend", *args)
     assert got == status, text
     assert message in text
+
+
+def test_the_guides_backend_passes_as_the_guide_shows(python):
+    page = EXAMPLE.parents[1] / "docs" / "adding-a-backend.md"
+    check = "import mmops.cli; mmops.cli.main('check mychip nms batched_nms'.split())\n"
+    check += "raise SystemExit(mmops.cli.main('check mychip weighted_square'.split()))"
+    status, text = python("-c", script_of(page) + check)
+    assert status == 0, text
+    shown = page.read_text(encoding="utf-8").partition("mychip nms batched_nms\n")[2].partition("```")[0]
+    assert re.sub(" +", " ", shown) in text
