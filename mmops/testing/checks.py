@@ -169,7 +169,7 @@ def gradcheck(subject: Subject) -> None:
         return sample.smooth and not sample.host_raises and not sample.same_as
 
     # The other backends' gradients are compared with the reference's on every sample.
-    defines_op = subject.backend == REFERENCE or not subject.has_reference
+    defines_op = (subject.backend, subject.device.type) == (REFERENCE, "cpu") or not subject.has_reference
     subject.for_samples(check, limit=None if defines_op else 1, wanted=wanted)
 
 
