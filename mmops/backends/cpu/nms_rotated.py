@@ -1,12 +1,13 @@
 """Greedy NMS of rotated boxes and quadrilaterals, in linear memory and about linear time.
 
-The boxes of a class lie along a Z-order curve, as the leaves of a tree of bounds with 16 children a node.
+The boxes of a class lie along a Hilbert curve, as the leaves of a tree of bounds with 16 children a node.
 Unlike a grid, that suits long, thin boxes beside small ones. Each kept box descends the tree, and clips
 only the waiting boxes whose bounds and areas allow an IoU over the threshold. Threads share out classes.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -16,17 +17,18 @@ from torch import Tensor
 
 from mmops.backends.cpu import _memory, _polygons, _sorting, _threads, backend
 from mmops.backends.cpu._jit import kernel, step
+from mmops.backends.cpu._lanes import prefetch
 from mmops.backends.cpu._memory import Array, flat
 from mmops.backends.cpu._polygons import FIELDS, SCRATCH, bounds_of, lane_bits, lowest_bit, overlaps
 from mmops.backends.cpu._scratch import indices, scratch
 from mmops.backends.cpu._simd import LANES, load, maximum, minimum
 from mmops.backends.cpu._threads import take
 
-# Each number with a 0 before each of its bits.
-_SPACED_BITS = sum((np.arange(256) >> bit & 1) << 2 * bit for bit in range(8))
 # A block of the tree is 16 nodes, as a vector each of x1, y1, x2, y2 and area.
 _BLOCK = 5 * LANES
 _WORK_PER_BOX = 3000
+_AHEAD = 4
+_QUEUED = 40
 
 
 def nms(
@@ -38,7 +40,7 @@ def nms(
     clockwise: bool = True,
 ) -> Tensor:
     boxes, (count, fields) = flat(dets), dets.shape
-    order, by_place = _sorting.by_falling_score(flat(scores)), _z_order(boxes, fields)
+    order, by_place = _sorting.by_falling_score(flat(scores)), _by_place(boxes, fields)
     by_score, ends = order, np.array([count])
     if labels is not None:
         by_score, keys = order.copy(), flat(labels)
@@ -62,15 +64,25 @@ backend.kernel("nms_rotated", dtypes=_memory.WIDE_DTYPES)(nms)
 backend.kernel("nms_quadri", dtypes=_memory.WIDE_DTYPES)(nms)
 
 
-def _z_order(boxes: Array, fields: int) -> Array:
-    """Order boxes by the ranks of their first x and y, which unlike the values no outlier can crowd."""
+@functools.cache
+def _hilbert_curve() -> Array:
+    """Return, for each cell of a 256x256 grid, its number along the curve."""
+    curve = np.zeros((1, 1), np.int64)
+    for _ in range(8):
+        cells = curve.size
+        curve = np.block([[curve.T, curve[::-1, ::-1].T + 3 * cells], [curve + cells, curve + 2 * cells]])
+    return curve
+
+
+def _by_place(boxes: Array, fields: int) -> Array:
+    """Order boxes along the curve by the ranks of their first x and y, which no outlier can crowd."""
     count = len(boxes) // fields
-    order, keys = np.arange(count), np.zeros(count, np.int64)
+    order = np.arange(count)
     if count > LANES * LANES:
-        cells = _SPACED_BITS[order * len(_SPACED_BITS) // count]
+        curve, cells = _hilbert_curve(), np.empty((2, count), np.int64)
         for axis in (0, 1):
-            keys[_sorting.by_falling_score(boxes[axis::fields].copy())] |= cells << axis
-        _sorting.sort_by(order, keys)
+            cells[axis][_sorting.by_falling_score(boxes[axis::fields].copy())] = order * len(curve) // count
+        _sorting.sort_by(order, curve[cells[0], cells[1]])
     return order
 
 
@@ -103,23 +115,23 @@ def _build(tree: Array, prepared: Any, first: int, count: int, leaves: int) -> i
 
 @step
 def _find_rivals(
-    pairs: Array, stack: Array, tree: Array, top: int, leaves: int, first: int, own: Any, threshold: float
+    pairs: Array, visits: Array, tree: Array, top: int, leaves: int, first: int, own: Any, threshold: float
 ) -> int:
     """Pair a box with the waiting boxes that it may suppress, and return how many those are."""
     number, box, area = own
     threshold *= 1 - 1e-9  # These are bounds, rounded otherwise than the IoU.
-    stack[0], depth, count = top, 1, 0
-    while depth:
-        depth -= 1
-        at, node = stack[depth] * _BLOCK, stack[depth] * LANES
+    # Breadth first, so that a block's test need not wait for the result of the one before.
+    visits[0], done, end, count = top, 0, 1, 0
+    while done < end:
+        at, node, done = visits[done] * _BLOCK, visits[done] * LANES, done + 1
         width = minimum(load(tree, at + 2 * LANES), box[2]) - maximum(load(tree, at), box[0])
         height = minimum(load(tree, at + 3 * LANES), box[3]) - maximum(load(tree, at + LANES), box[1])
         shared = maximum(width, 0) * maximum(height, 0)
         if node >= leaves:
             near = lane_bits(shared > threshold * area)
             while near:
-                stack[depth] = node + lowest_bit(near) - leaves
-                depth, near = depth + 1, near & (near - 1)
+                visits[end] = node + lowest_bit(near) - leaves
+                end, near = end + 1, near & (near - 1)
         else:
             areas = load(tree, at + 4 * LANES)
             shared = minimum(minimum(shared, areas), area)
@@ -128,6 +140,15 @@ def _find_rivals(
                 pairs[2 * count], pairs[2 * count + 1] = number, first + node + lowest_bit(near)
                 count, near = count + 1, near & (near - 1)
     return count
+
+
+@step
+def _fetch(tree: Array, shapes: Array, box: int, first: int) -> None:
+    """Scores visit the tree at random, so a large one would miss the cache for every box."""
+    for line in range(0, _BLOCK, 8):
+        prefetch(tree, ((box - first) >> 4) * _BLOCK + line)
+    prefetch(shapes, FIELDS * box)
+    prefetch(shapes, FIELDS * box + FIELDS - 1)
 
 
 @kernel
@@ -141,30 +162,39 @@ def _suppress(
     threshold: float,
     max_num: int,
 ) -> None:
-    shapes, bounds = prepared
-    work, stack = scratch(shapes, SCRATCH), indices(LANES * LANES)
+    shapes = prepared[0]
+    work = scratch(shapes, SCRATCH)
     group = take(queue)
     while group < len(ends):
         first = ends[group - 1] if group else 0
         count = ends[group] - first
         blocks = -(-count // LANES)
         tree = scratch(shapes, (blocks + blocks // (LANES - 1) + 2) * _BLOCK)
-        pairs, values = indices(2 * count), scratch(shapes, blocks * LANES)
-        top, wanted = _build(tree, prepared, first, count, blocks * LANES), max_num
+        room, leaves = count + _QUEUED + LANES, blocks * LANES
+        pairs, values, visits = indices(2 * room), scratch(shapes, room), indices(len(tree) // _BLOCK)
+        top, wanted, queued = _build(tree, prepared, first, count, leaves), max_num, 0
         for at in range(first, first + count):
+            _fetch(tree, shapes, by_score[min(at + _AHEAD, first + count - 1)], first)
             box = by_score[at]
-            area = shapes[FIELDS * box]
+            # Pairs wait to fill vectors, until the box in turn is in one of them.
+            due = queued >= _QUEUED
+            for pair in range(0 if due else queued):
+                due |= pairs[2 * pair + 1] == box
+            if due:
+                overlaps(values, work, shapes, shapes, pairs, queued, fields, False)
+                for pair in range(queued):
+                    if values[pair] > threshold:
+                        tree[_slot(pairs[2 * pair + 1] - first)] = math.inf
+                queued = 0
+            leaf = _slot(box - first)
+            x1, area = tree[leaf], tree[leaf + 4 * LANES]
             if area > 0:
                 # A leaf that is kept or suppressed has an infinite x1, and so meets nothing.
-                if tree[_slot(box - first)] == math.inf:
+                if x1 == math.inf:
                     continue
-                tree[_slot(box - first)] = math.inf
-                own = box, bounds_of(bounds, box), area
-                rivals = _find_rivals(pairs, stack, tree, top, blocks * LANES, first, own, threshold)
-                overlaps(values, work, shapes, shapes, pairs, rivals, fields, False)
-                for rival in range(rivals):
-                    if values[rival] > threshold:
-                        tree[_slot(pairs[2 * rival + 1] - first)] = math.inf
+                tree[leaf] = math.inf
+                own = box, (x1, tree[leaf + LANES], tree[leaf + 2 * LANES], tree[leaf + 3 * LANES]), area
+                queued += _find_rivals(pairs[2 * queued :], visits, tree, top, leaves, first, own, threshold)
             kept[box], wanted = True, wanted - 1
             if wanted == 0:
                 break
