@@ -1,7 +1,5 @@
 """Torch's own flip is one pass over memory already, so there is no Triton kernel."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -12,10 +10,10 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @backend.kernel("flip")
-def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+def flip(x: Tensor, dims: list[int]) -> Tensor:
     return x.view(_BITS.get(x.element_size(), x.dtype)).flip(dims).view(x.dtype)
 
 
 @flip.backward(deterministic=True)
-def flip_backward(grad_output: Tensor, x: Tensor, dims: Sequence[int]) -> Tensor:
+def flip_backward(grad_output: Tensor, x: Tensor, dims: list[int]) -> Tensor:
     return grad_output.flip(dims)

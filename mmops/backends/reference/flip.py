@@ -1,5 +1,3 @@
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -10,5 +8,5 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 
 @backend.kernel("flip", memory_format=torch.preserve_format)
-def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+def flip(x: Tensor, dims: list[int]) -> Tensor:
     return x.view(_SIGNED[x.dtype]).flip(dims).view(x.dtype) if x.dtype in _SIGNED else x.flip(dims)
