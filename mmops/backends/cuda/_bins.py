@@ -1,28 +1,28 @@
-"""How the pooling kernels divide their work: a program has a tile of bins by channels.
+"""The table that tells the pooling kernels where each bin lies.
 
-Bins are numbered through all RoIs, so no tile is padded but the last. Threads lie along the channels.
-All tiles of one block of channels run before the next block, whose slice of the maps then has the L2
-cache to itself. Offsets are 64-bit wherever channels enter them, which costs one widening multiply.
+A small kernel of each op fills it, one thread a bin. The pooling kernels have many threads on each bin,
+which would all repeat that work; and with the table, one set of them serves every op.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mmops.backends.cuda import backend
-from mmops.backends.cuda._launch import FLOATS, blocks
-from mmops.backends.cuda._layout import BOTH_FORMATS, in_format_of
-from mmops.backends.cuda._math import widened
-from mmops.backends.cuda._sums import Sums, largest
+from mmops.backends.cuda._launch import FLOATS, Launcher, blocks
+from mmops.backends.cuda._layout import BOTH_FORMATS
+from mmops.backends.cuda._math import divided
 
-BINS = tl.constexpr(16)
-CHANNELS = tl.constexpr(64)
+_BLOCK = tl.constexpr(128)
 _MOST_INDICES = 2**31 - 2**8
 _LONGEST_SIDE = 2**24  # Beyond it, float32 has no number for some pixels.
+
+# The table's rows: the image, or -1 for a bin that is NaN; an `Axis` for y and for x; and any of the op's.
+Y, X, EXTRA = tl.constexpr(1), tl.constexpr(6), tl.constexpr(11)
+COUNT = tl.constexpr(4)  # Within an `Axis`.
 
 
 def pooling_kernel(op: str) -> Any:
@@ -40,119 +40,104 @@ def _too_large(input: Tensor, rois: Tensor, *rest: Any) -> str | None:
     return None
 
 
-def empty_pooled(input: Tensor, rois: Tensor, output_size: Sequence[int]) -> Tensor:
-    return torch.empty(
-        (len(rois), input.shape[1], *output_size),
-        dtype=input.dtype,
-        device=input.device,
-        memory_format=torch.contiguous_format if input.is_contiguous() else torch.channels_last,
-    )
+def locate(
+    filler: Launcher, input: Tensor, rois: Tensor, output_size: Sequence[int], *options: Any, extra: int = 0
+) -> Tensor:
+    """Return the table, `(fields, K, h, w)`, in the dtype of `rois`."""
+    table = rois.new_empty(EXTRA.value + extra, len(rois), *output_size)
+    images, _, height, width = input.shape
+    count = bin_count(table)
+    filler[blocks(count, _BLOCK.value)](table, rois, count, *output_size, images, height, width, *options)
+    return table
 
 
-def programs(pooled: Tensor) -> int:
-    channels = pooled.shape[1]
-    return blocks(pooled.numel() // channels, BINS.value) * blocks(channels, CHANNELS.value)
+def bin_count(table: Tensor) -> int:
+    return table.numel() // len(table)
 
 
-def sizes(input: Tensor, pooled: Tensor) -> tuple[int, ...]:
-    """Return the arguments `images` to `NHWC` that every pooling kernel has."""
-    rows, columns = pooled.shape[2:]
-    is_nhwc = pooled.is_contiguous(memory_format=torch.channels_last)
-    return (*input.shape, len(pooled) * rows * columns, rows, columns, is_nhwc)
+class Entries(NamedTuple):
+    """Some bins' places in the table's first row. Bins are numbered through all RoIs."""
 
-
-def gradient_sums(input: Tensor, grad_output: Tensor, exact: bool) -> Sums:
-    """Return NHWC zeros for the maps' gradient. A bin adds no more than its own gradient to a pixel."""
-    images, channels, height, width = input.shape
-    bound = largest(grad_output) * (grad_output.numel() // channels) if exact else None
-    return Sums((images, height, width, channels), input, bound)
-
-
-def as_gradient_of(input: Tensor, sums: Sums) -> Tensor:
-    return in_format_of(input, sums.total())
-
-
-class Tile(NamedTuple):
-    """`channel` is a row, `mask` has the whole shape, and the others are columns."""
-
-    bin: tl.tensor
+    pointer: tl.tensor
     real: tl.tensor
-    roi: tl.tensor
-    row: tl.tensor
-    column: tl.tensor
-    channel: tl.tensor
-    mask: tl.tensor
+    stride: tl.tensor
+
+
+class Axis(NamedTuple):
+    """Along one side of each bin: `count` samples from number `first` of `grid` can touch the map."""
+
+    start: tl.tensor
+    size: tl.tensor
+    grid: tl.tensor
+    first: tl.tensor
+    count: tl.tensor  # type: ignore[assignment]
 
 
 @triton.jit
-def own_tile(channels: tl.tensor, bins: tl.int32, rows: tl.int32, columns: tl.int32) -> Tile:
-    tiles = (bins + BINS - 1) // BINS
-    bin = tl.program_id(0) % tiles * BINS + tl.arange(0, BINS)[:, None]
-    channel = tl.program_id(0) // tiles * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    line = bin // columns
-    roi = line // rows
-    real = bin < bins
-    return Tile(
-        bin,
-        real,
-        roi.to(tl.int64),
-        line - roi * rows,
-        bin - line * columns,
-        channel,
-        real & (channel < channels),
-    )
+def bins_to_fill(table: tl.tensor, count: tl.int32, rows: tl.int32, columns: tl.int32) -> tl.tuple:
+    """Return a filler's `Entries`, and their RoIs, rows and columns."""
+    bin = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
+    entries = Entries(table + bin, bin < count, count.to(tl.int64))
+    return entries, (bin // columns // rows).to(tl.int64), bin // columns % rows, bin % columns
 
 
 @triton.jit
-def first_pixel(
-    image: tl.tensor, finite: tl.tensor, tile: Tile, images: tl.int32, channels: tl.tensor, pixels: tl.int32
-) -> tl.tuple:
-    """Return which bins can be pooled, and the offsets of the tile's channels in their image's first pixel."""
-    valid = tile.real & finite & (image >= 0) & (image < images)
-    number = tl.minimum(tl.where(valid, image, 0.0).to(tl.int32), images - 1)
-    return valid, (number * pixels).to(tl.int64) * channels + tile.channel
+def write(entries: Entries, field: tl.constexpr, values: tl.tuple) -> None:
+    for at in tl.static_range(len(values)):
+        tl.store(entries.pointer + (field + at) * entries.stride, values[at], entries.real)
 
 
 @triton.jit
-def _planar_offsets(tile: Tile, channels: tl.tensor, rows: tl.int32, columns: tl.int32) -> tl.tensor:
-    """Return NCHW offsets, transposed, so that neighbouring threads have neighbouring bins."""
-    return tl.trans(((tile.roi * channels + tile.channel) * rows + tile.row) * columns + tile.column)
+def read(entries: Entries, field: tl.constexpr) -> tl.tensor:
+    return tl.load(entries.pointer + field * entries.stride, entries.real, other=0.0)
 
 
 @triton.jit
-def store_tile(
-    pooled: tl.tensor,
-    values: tl.tensor,
+def write_image(entries: Entries, image: tl.tensor, images: tl.int32, finite: tl.tensor) -> tl.tensor:
+    """Return which bins can be pooled. The others must get no samples."""
+    number = tl.where((image >= 0) & (image < 2147483648.0), image, -1.0).to(tl.int32)
+    valid = finite & (number >= 0) & (number < images)
+    write(entries, 0, (tl.where(valid, number, -1),))
+    return valid
+
+
+@triton.jit
+def write_samples(
+    entries: Entries,
+    field: tl.constexpr,
+    start: tl.tensor,
+    size: tl.tensor,
     valid: tl.tensor,
-    tile: Tile,
-    channels: tl.tensor,
-    rows: tl.int32,
-    columns: tl.int32,
-    NHWC: tl.constexpr,
+    sampling_ratio: tl.int32,
+    map_start: tl.tensor,
+    map_end: tl.tensor,
+    most: tl.tensor,
 ) -> None:
-    values = tl.where(valid, values, float("nan")).to(pooled.dtype.element_ty)
-    if NHWC:
-        tl.store(pooled + tile.bin.to(tl.int64) * channels + tile.channel, values, tile.mask)
+    """Write an `Axis` without the adaptive samples that are well off the map, which bounds every loop.
+
+    They are over half a pixel apart. `most` caps their count where rounding hides that.
+    """
+    start, size = tl.where(valid, start, 0.0), tl.where(valid, size, 0.0)
+    if sampling_ratio > 0:
+        first = tl.full(size.shape, 0.0, size.dtype)
+        grid = first + sampling_ratio
+        count = tl.where(valid, grid, 0.0)
     else:
-        tl.store(
-            pooled + _planar_offsets(tile, channels, rows, columns), tl.trans(values), tl.trans(tile.mask)
-        )
+        wanted = tl.maximum(tl.ceil(size), 0.0)
+        grid = tl.maximum(wanted, 1.0)
+        step = divided(tl.where(wanted > 1, size, 1.0), grid)
+        first = tl.minimum(tl.maximum(tl.floor(divided(map_start - start, step)) - 2, 0.0), wanted)
+        last = tl.minimum(tl.ceil(divided(map_end - start, step)) + 2, wanted)
+        count = tl.minimum(tl.where(last > first, last - first, 0.0), most)
+    write(entries, field, (start, size, grid, first, count))
 
 
 @triton.jit
-def load_tile(
-    pooled: tl.tensor,
-    valid: tl.tensor,
-    tile: Tile,
-    channels: tl.tensor,
-    rows: tl.int32,
-    columns: tl.int32,
-    NHWC: tl.constexpr,
-) -> tl.tensor:
-    """Load the gradient of a tile. That of a bin which is NaN for its coordinates is left out."""
-    if NHWC:
-        values = tl.load(pooled + tile.bin.to(tl.int64) * channels + tile.channel, tile.mask, other=0.0)
-    else:
-        offsets = _planar_offsets(tile, channels, rows, columns)
-        values = tl.trans(tl.load(pooled + offsets, tl.trans(tile.mask), other=0.0))
-    return tl.where(valid, widened(values), 0.0)
+def read_axis(entries: Entries, field: tl.constexpr) -> Axis:
+    return Axis(
+        read(entries, field),
+        read(entries, field + 1),
+        read(entries, field + 2),
+        read(entries, field + 3),
+        read(entries, field + COUNT).to(tl.int32),
+    )

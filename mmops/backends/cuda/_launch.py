@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+# A launch option. Left to itself, NVIDIA's assembler spills a few registers to fit more warps.
+NO_SPILLS = {} if torch.version.hip else {"maxnreg": 255}
 
 
 class Launcher:

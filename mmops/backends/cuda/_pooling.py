@@ -1,173 +1,211 @@
-"""Pooling upright bins from bilinear samples, for RoIAlign and its deformable form."""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+"""Pooling bins from bilinear samples, for RoIAlign and its deformable and rotated forms."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmops.backends.cuda import _bins
-from mmops.backends.cuda._bins import BINS, CHANNELS, Tile, first_pixel, load_tile, own_tile, store_tile
+from mmops.backends.cuda import _tiles
+from mmops.backends.cuda._bins import EXTRA, Axis, X, Y, read, read_axis
 from mmops.backends.cuda._launch import blocks, kernel, summed_dtype
 from mmops.backends.cuda._layout import channels_last
-from mmops.backends.cuda._math import divided, is_finite, scalar_like, zero_sums
+from mmops.backends.cuda._math import divided, zero_sums
 from mmops.backends.cuda._sampling import (
-    Axis,
-    Taps,
     add_sample,
-    averaged,
     corner_values,
-    most_samples,
-    position,
-    sampled_axis,
+    merged_weights,
     spread,
     tap_weights,
     taps_at,
-    taps_of,
 )
+from mmops.backends.cuda._tiles import Maps, Tile, beats, load_tile, most_steps, own_tile, store_tile
+
+# The "turned" mode averages. Its axes run along the box's own sides, from its centre, and its table has
+# these further rows: the centre's y and x, and the angle's cosine and sine.
+TURN_FIELDS = 4
 
 
-class Regions(NamedTuple):
-    """What places the bins, in the order in which the kernels take it."""
-
-    rois: Tensor
-    offset: Tensor | None
-    spatial_scale: float
-    sampling_ratio: int
-    aligned: int = 1
-    gamma: float = 0.0
-
-
-def pool(input: Tensor, regions: Regions, output_size: Sequence[int], take_max: bool = False) -> Tensor:
-    output = _bins.empty_pooled(input, regions.rois, output_size)
-    _pool[_bins.programs(output)](
-        channels_last(input), output, *_bins.sizes(input, output), *regions, take_max
-    )
-    return output
+def pool(input: Tensor, table: Tensor, mode: str = "avg") -> Tensor:
+    """`mode` is "avg", "max" or "turned"."""
+    return _tiles.gather(_pool, input, table, mode)
 
 
 def input_gradient(
-    grad_output: Tensor, input: Tensor, regions: Regions, exact: bool, take_max: bool = False
+    grad_output: Tensor, input: Tensor, table: Tensor, exact: bool, mode: str = "avg"
 ) -> Tensor:
-    sums = _bins.gradient_sums(input, grad_output, exact)
-    maps = channels_last(input) if take_max else None
-    _spread_gradient[_bins.programs(grad_output)](
-        *sums.tensors,
-        maps,
-        grad_output,
-        *_bins.sizes(input, grad_output),
-        *regions,
-        num_warps=8 if take_max else 4,
+    maps = channels_last(input) if mode == "max" else None
+    return _tiles.scatter(_spread_gradient, grad_output, input, table, exact, maps, mode)
+
+
+def position_gradient(grad_output: Tensor, input: Tensor, table: Tensor) -> Tensor:
+    """Return the gradient of each averaged bin's x and y, `(2, K, h, w)`.
+
+    Each block of channels writes its own part, so the sum has a fixed order.
+    """
+    tile = _tiles.gathering_tile(input.shape[1])
+    parts = input.new_empty((blocks(input.shape[1], tile[1]), 2, *table.shape[1:]), dtype=summed_dtype(input))
+    _tiles.launch(
+        _position_gradient, tile, input, table, channels_last(input), channels_last(grad_output), parts
     )
-    return _bins.as_gradient_of(input, sums)
+    return parts.sum(0)
 
 
-def offset_gradient(grad_output: Tensor, input: Tensor, regions: Regions) -> Tensor:
-    """Each block of channels writes its own part, so the sum has a fixed order."""
-    assert regions.offset is not None
-    shape = (blocks(input.shape[1], CHANNELS.value), *regions.offset.shape)
-    parts = input.new_empty(shape, dtype=summed_dtype(input))
-    _offset_gradient[_bins.programs(grad_output)](
-        parts, channels_last(input), grad_output, *_bins.sizes(input, grad_output), *regions
-    )
-    return parts.sum(0, dtype=regions.offset.dtype)
+@kernel
+def _pool(
+    table: tl.tensor,
+    count: tl.int32,
+    channels: tl.tensor,
+    height: tl.int32,
+    width: tl.int32,
+    BINS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    input: tl.tensor,
+    output: tl.tensor,
+    per_roi: tl.int32,
+    PLANAR: tl.constexpr,
+    MODE: tl.constexpr,
+) -> None:
+    maps = Maps(channels, height, width)
+    tile = own_tile(table, count, maps, BINS, CHANNELS)
+    down, across = read_axis(tile.entries, Y), read_axis(tile.entries, X)
+    zeros = zero_sums(tile.mask.shape, input)
+    if MODE == "max":
+        pooled, _, _ = _first_largest(zeros, input, down, across, tile, maps)
+    else:
+        pooled = _averaged(_sum(zeros, input, down, across, tile, maps, MODE == "turned"), down, across)
+    store_tile(output, pooled, tile, maps, per_roi, PLANAR)
 
 
-class Bins(NamedTuple):
-    """`origin` is as `first_pixel` gives it. A unit of offset moves a bin by `pull_y` or `pull_x`."""
+@kernel
+def _spread_gradient(
+    table: tl.tensor,
+    count: tl.int32,
+    channels: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    BINS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    grad_output: tl.tensor,
+    floats: tl.tensor,
+    integers: tl.tensor,
+    scale: tl.tensor,
+    input: tl.tensor,
+    MODE: tl.constexpr,
+) -> None:
+    maps = Maps(channels, height, width)
+    tile = own_tile(table, count, maps, BINS, CHANNELS)
+    down, across = read_axis(tile.entries, Y), read_axis(tile.entries, X)
+    gradient = load_tile(grad_output, tile, maps)
+    if MODE == "max":
+        # Finding the winners again is cheaper than writing and keeping two positions for each output.
+        _, at_y, at_x = _first_largest(zero_sums(tile.mask.shape, input), input, down, across, tile, maps)
+        y, x = taps_at(at_y, tile.mask, height), taps_at(at_x, tile.mask, width)
+        spread((floats, integers, scale), gradient, y, x, tap_weights(y), tap_weights(x), tile, maps)
+    elif MODE == "turned":
+        _spread_turned((floats, integers, scale), _averaged(gradient, down, across), down, across, tile, maps)
+    else:
+        _spread_upright(
+            (floats, integers, scale), _averaged(gradient, down, across), down, across, tile, maps
+        )
 
-    valid: tl.tensor
-    origin: tl.tensor
-    y: Axis
-    x: Axis
-    pull_y: tl.tensor
-    pull_x: tl.tensor
+
+@kernel
+def _position_gradient(
+    table: tl.tensor,
+    count: tl.int32,
+    channels: tl.tensor,
+    height: tl.int32,
+    width: tl.int32,
+    BINS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    input: tl.tensor,
+    grad_output: tl.tensor,
+    parts: tl.tensor,
+) -> None:
+    maps = Maps(channels, height, width)
+    tile = own_tile(table, count, maps, BINS, CHANNELS)
+    down, across = read_axis(tile.entries, Y), read_axis(tile.entries, X)
+    by_y, by_x = _slopes(zero_sums(tile.mask.shape, input), input, down, across, tile, maps)
+    gradient = _averaged(load_tile(grad_output, tile, maps), down, across)
+    part = parts + tl.program_id(0) // tl.cdiv(count, BINS) * 2 * tile.entries.stride + tile.bin
+    tl.store(part, _over_channels(gradient * by_x), tile.entries.real)
+    tl.store(part + count, _over_channels(gradient * by_y), tile.entries.real)
 
 
 @triton.jit
-def _offset_at(tile: Tile, plane: tl.constexpr, rows: tl.int32, columns: tl.int32) -> tl.tensor:
-    return ((tile.roi * 2 + plane) * rows + tile.row) * columns + tile.column
+def _over_channels(values: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(values, 0, keep_dims=True), 2, keep_dims=True)
 
 
 @triton.jit
-def _locate(
-    tile: Tile,
-    sizes: tl.tuple,
-    rois: tl.tensor,
-    offset: tl.tensor,
-    spatial_scale: tl.float64,
-    sampling_ratio: tl.int32,
-    aligned: tl.int32,
-    gamma: tl.float64,
-) -> Bins:
-    images, channels, height, width, rows, columns = sizes
-    image = tl.load(rois + tile.roi * 5, tile.real, other=0.0)
-    regions = rois, scalar_like(spatial_scale, image), aligned, scalar_like(gamma, image)
-    top, bin_height, pull_y, finite_y = _side(tile, 1, rows, columns, regions, offset)
-    left, bin_width, pull_x, finite_x = _side(tile, 0, rows, columns, regions, offset)
-    valid, origin = first_pixel(image, finite_y & finite_x, tile, images, channels, height * width)
-    y = sampled_axis(top, bin_height, valid, sampling_ratio, -1.0, height, 2.0 * height + 10)
-    x = sampled_axis(left, bin_width, valid, sampling_ratio, -1.0, width, 2.0 * width + 10)
-    return Bins(valid, origin, y, x, pull_y, pull_x)
+def _position(axis: Axis, sample: tl.int32) -> tl.tensor:
+    return axis.start + divided((axis.first + sample + 0.5) * axis.size, axis.grid)
 
 
 @triton.jit
-def _side(
-    tile: Tile, plane: tl.constexpr, rows: tl.int32, columns: tl.int32, regions: tl.tuple, offset: tl.tensor
-) -> tl.tuple:
-    """Return each bin's start, size and pull along x (plane 0) or y, and whether it is finite."""
-    rois, spatial_scale, aligned, gamma = regions
-    start = tl.load(rois + tile.roi * 5 + 1 + plane, tile.real, other=0.0)
-    end = tl.load(rois + tile.roi * 5 + 3 + plane, tile.real, other=0.0)
-    start, end = start * spatial_scale - 0.5 * aligned, end * spatial_scale - 0.5 * aligned
-    extent = tl.where(aligned != 0, end - start, tl.maximum(end - start, 1.0))
-    size = divided(extent, rows if plane else columns)
-    pull = tl.where(is_finite(gamma * extent), gamma * extent, 0.0)
-    if offset is not None:
-        moved = tl.load(offset + _offset_at(tile, plane, rows, columns), tile.real, other=0.0)
-        start += pull * moved.to(start.dtype)
-    start += (tile.row if plane else tile.column) * size
-    return start, size, pull, is_finite(start) & is_finite(end)
+def _averaged(total: tl.tensor, down: Axis, across: Axis) -> tl.tensor:
+    """Divide by the number of samples, which may be too large for a float."""
+    one = tl.full(down.grid.shape, 1.0, total.dtype)
+    return total * divided(one, tl.maximum(down.grid, 1.0)) * divided(one, tl.maximum(across.grid, 1.0))
 
 
 @triton.jit
-def _mean(origin: tl.tensor, bins: Bins, tile: Tile, sizes: tl.tuple) -> tl.tensor:
-    _, channels, height, width, _, _ = sizes
-    down, across = most_samples(bins.y, bins.x)
-    total = zero_sums((BINS, CHANNELS), origin)
+def _read_turn(tile: Tile) -> tl.tuple:
+    entries = tile.entries
+    return read(entries, EXTRA), read(entries, EXTRA + 1), read(entries, EXTRA + 2), read(entries, EXTRA + 3)
+
+
+@triton.jit
+def _turned_taps(v: tl.tensor, u: tl.tensor, wanted: tl.tensor, turn: tl.tuple, maps: Maps) -> tl.tuple:
+    centre_y, centre_x, cos, sin = turn
+    y, x = v * cos - u * sin + centre_y, v * sin + u * cos + centre_x
+    return taps_at(y, wanted, maps.height), taps_at(x, wanted, maps.width)
+
+
+@triton.jit
+def _sum(
+    total: tl.tensor, input: tl.tensor, down: Axis, across: Axis, tile: Tile, maps: Maps, TURNED: tl.constexpr
+) -> tl.tensor:
+    rows, columns = most_steps(down.count, across.count)
+    if TURNED:
+        turn = _read_turn(tile)
     row = 0
-    while row < down:
-        y = taps_of(bins.y, row, height)
+    while row < rows:
+        v = _position(down, row)
+        if not TURNED:
+            y = taps_at(v, row < down.count, maps.height)
         column = 0
-        while column < across:
-            x = taps_of(bins.x, column, width)
-            total = add_sample(total, corner_values(origin, y, x, tile.mask, width, channels), y, x)
+        while column < columns:
+            u = _position(across, column)
+            if TURNED:
+                y, x = _turned_taps(v, u, (row < down.count) & (column < across.count), turn, maps)
+            else:
+                x = taps_at(u, column < across.count, maps.width)
+            total = add_sample(total, input, y, x, tile, maps)
             column += 1
         row += 1
-    return averaged(total, bins.y, bins.x)
+    return total
 
 
 @triton.jit
-def _first_largest(origin: tl.tensor, bins: Bins, tile: Tile, sizes: tl.tuple) -> tl.tuple:
-    """Return the first largest sample, or the first NaN, with its y and x. With none, 0 from off the map."""
-    _, channels, height, width, _, _ = sizes
-    down, across = most_samples(bins.y, bins.x)
-    zeros = zero_sums((BINS, CHANNELS), origin)
+def _first_largest(
+    zeros: tl.tensor, input: tl.tensor, down: Axis, across: Axis, tile: Tile, maps: Maps
+) -> tl.tuple:
+    """Return the first largest sample, with its y and x. For a bin with none, a 0 from off the map."""
+    rows, columns = most_steps(down.count, across.count)
     best = zeros
-    best_y = tl.full((BINS, CHANNELS), -2.0, bins.y.start.dtype)
+    best_y = tl.full(zeros.shape, -2.0, down.start.dtype)
     best_x = best_y
     row = 0
-    while row < down:
-        at_y = position(bins.y, row)
-        y = taps_at(at_y, row < bins.y.count, height)
+    while row < rows:
+        at_y = _position(down, row)
+        y = taps_at(at_y, row < down.count, maps.height)
         column = 0
-        while column < across:
-            at_x = position(bins.x, column)
-            x = taps_at(at_x, column < bins.x.count, width)
-            value = add_sample(zeros, corner_values(origin, y, x, tile.mask, width, channels), y, x)
-            better = (row + column == 0) | (~(value <= best) & (best == best))
-            better &= (row < bins.y.count) & (column < bins.x.count)
+        while column < columns:
+            at_x = _position(across, column)
+            value = add_sample(zeros, input, y, taps_at(at_x, column < across.count, maps.width), tile, maps)
+            better = ((row + column == 0) | beats(value, best)) & (
+                (row < down.count) & (column < across.count)
+            )
             best = tl.where(better, value, best)
             best_y, best_x = tl.where(better, at_y, best_y), tl.where(better, at_x, best_x)
             column += 1
@@ -176,60 +214,20 @@ def _first_largest(origin: tl.tensor, bins: Bins, tile: Tile, sizes: tl.tuple) -
 
 
 @triton.jit
-def _merged_weights(taps: Taps, following: Taps, carried: tl.tuple) -> tl.tuple:
-    """Return the weights to add now, and those to carry on to a next sample that has the same pixels.
-
-    Adaptive samples are at most a pixel apart, so this halves the atomics, which bound the speed.
-    """
-    low, high = tap_weights(taps)
-    low, high = low + carried[0], high + carried[1]
-    same = following.inside & (following.low == taps.low)
-    adjacent = following.inside & (following.low == taps.high)
-    now = tl.where(same, 0.0, low), tl.where(same | adjacent, 0.0, high)
-    return now, (tl.where(same, low, tl.where(adjacent, high, 0.0)), tl.where(same, high, 0.0))
-
-
-@triton.jit
-def _spread_evenly(sums: tl.tuple, gradient: tl.tensor, bins: Bins, tile: Tile, sizes: tl.tuple) -> None:
-    _, channels, height, width, _, _ = sizes
-    down, across = most_samples(bins.y, bins.x)
-    gradient = averaged(gradient, bins.y, bins.x)
-    nothing = tl.full((BINS, 1), 0.0, bins.y.start.dtype)
-    y, first_x = taps_of(bins.y, 0, height), taps_of(bins.x, 0, width)
-    carried_y = nothing, nothing
-    row = 0
-    while row < down:
-        row += 1
-        next_y = taps_of(bins.y, row, height)
-        y_weights, carried_y = _merged_weights(y, next_y, carried_y)
-        x = first_x
-        carried_x = nothing, nothing
-        column = 0
-        while column < across:
-            column += 1
-            next_x = taps_of(bins.x, column, width)
-            x_weights, carried_x = _merged_weights(x, next_x, carried_x)
-            spread(sums, bins.origin, gradient, y, x, y_weights, x_weights, tile.mask, width, channels)
-            x = next_x
-        y = next_y
-
-
-@triton.jit
-def _slopes(origin: tl.tensor, bins: Bins, tile: Tile, sizes: tl.tuple) -> tl.tuple:
+def _slopes(zeros: tl.tensor, input: tl.tensor, down: Axis, across: Axis, tile: Tile, maps: Maps) -> tl.tuple:
     """Return the derivatives of a bin's sum by y and by x. A sample that is clamped has none."""
-    _, channels, height, width, _, _ = sizes
-    down, across = most_samples(bins.y, bins.x)
-    by_y, by_x = zero_sums((BINS, CHANNELS), origin), zero_sums((BINS, CHANNELS), origin)
+    rows, columns = most_steps(down.count, across.count)
+    by_y, by_x = zeros, zeros
     row = 0
-    while row < down:
-        at_y = position(bins.y, row)
-        y = taps_at(at_y, row < bins.y.count, height)
+    while row < rows:
+        at_y = _position(down, row)
+        y = taps_at(at_y, row < down.count, maps.height)
         column = 0
-        while column < across:
-            at_x = position(bins.x, column)
-            x = taps_at(at_x, column < bins.x.count, width)
-            top_left, top_right, low_left, low_right = corner_values(origin, y, x, tile.mask, width, channels)
-            lower, right = y.fraction.to(by_y.dtype), x.fraction.to(by_y.dtype)
+        while column < columns:
+            at_x = _position(across, column)
+            x = taps_at(at_x, column < across.count, maps.width)
+            top_left, top_right, low_left, low_right = corner_values(input, y, x, tile, maps)
+            lower, right = y.fraction.to(zeros.dtype), x.fraction.to(zeros.dtype)
             by_y = tl.fma(low_left - top_left, tl.where(at_y >= 0, 1 - right, 0.0), by_y)
             by_y = tl.fma(low_right - top_right, tl.where(at_y >= 0, right, 0.0), by_y)
             by_x = tl.fma(top_right - top_left, tl.where(at_x >= 0, 1 - lower, 0.0), by_x)
@@ -239,112 +237,46 @@ def _slopes(origin: tl.tensor, bins: Bins, tile: Tile, sizes: tl.tuple) -> tl.tu
     return by_y, by_x
 
 
-@kernel
-def _pool(
-    input: tl.tensor,
-    output: tl.tensor,
-    images: tl.int32,
-    channels: tl.tensor,
-    height: tl.int32,
-    width: tl.int32,
-    count: tl.int32,
-    rows: tl.int32,
-    columns: tl.int32,
-    NHWC: tl.constexpr,
-    rois: tl.tensor,
-    offset: tl.tensor,
-    spatial_scale: tl.float64,
-    sampling_ratio: tl.int32,
-    aligned: tl.int32,
-    gamma: tl.float64,
-    MAX: tl.constexpr,
+@triton.jit
+def _spread_upright(
+    sums: tl.tuple, gradient: tl.tensor, down: Axis, across: Axis, tile: Tile, maps: Maps
 ) -> None:
-    tile = own_tile(channels, count, rows, columns)
-    sizes = images, channels, height, width, rows, columns
-    bins = _locate(tile, sizes, rois, offset, spatial_scale, sampling_ratio, aligned, gamma)
-    if MAX:
-        pooled, _, _ = _first_largest(input + bins.origin, bins, tile, sizes)
-    else:
-        pooled = _mean(input + bins.origin, bins, tile, sizes)
-    store_tile(output, pooled, bins.valid, tile, channels, rows, columns, NHWC)
+    """Add to each pixel of a bin once. Adaptive samples share most pixels, and atomics bound the speed."""
+    rows, columns = most_steps(down.count, across.count)
+    nothing = tl.full(down.start.shape, 0.0, down.start.dtype)
+    first_x = taps_at(_position(across, 0), across.count > 0, maps.width)
+    y = taps_at(_position(down, 0), down.count > 0, maps.height)
+    carried_y = nothing, nothing
+    row = 0
+    while row < rows:
+        row += 1
+        next_y = taps_at(_position(down, row), row < down.count, maps.height)
+        y_weights, carried_y = merged_weights(y, next_y, carried_y)
+        x = first_x
+        carried_x = nothing, nothing
+        column = 0
+        while column < columns:
+            column += 1
+            next_x = taps_at(_position(across, column), column < across.count, maps.width)
+            x_weights, carried_x = merged_weights(x, next_x, carried_x)
+            spread(sums, gradient, y, x, y_weights, x_weights, tile, maps)
+            x = next_x
+        y = next_y
 
 
-@kernel
-def _spread_gradient(
-    floats: tl.tensor,
-    integers: tl.tensor,
-    scale: tl.tensor,
-    input: tl.tensor,
-    grad_output: tl.tensor,
-    images: tl.int32,
-    channels: tl.tensor,
-    height: tl.int32,
-    width: tl.int32,
-    count: tl.int32,
-    rows: tl.int32,
-    columns: tl.int32,
-    NHWC: tl.constexpr,
-    rois: tl.tensor,
-    offset: tl.tensor,
-    spatial_scale: tl.float64,
-    sampling_ratio: tl.int32,
-    aligned: tl.int32,
-    gamma: tl.float64,
+@triton.jit
+def _spread_turned(
+    sums: tl.tuple, gradient: tl.tensor, down: Axis, across: Axis, tile: Tile, maps: Maps
 ) -> None:
-    """With `input`, the gradient of max pooling, whose winners are found again."""
-    tile = own_tile(channels, count, rows, columns)
-    sizes = images, channels, height, width, rows, columns
-    bins = _locate(tile, sizes, rois, offset, spatial_scale, sampling_ratio, aligned, gamma)
-    gradient = load_tile(grad_output, bins.valid, tile, channels, rows, columns, NHWC)
-    if input is None:
-        _spread_evenly((floats, integers, scale), gradient, bins, tile, sizes)
-    else:
-        _, at_y, at_x = _first_largest(input + bins.origin, bins, tile, sizes)
-        y, x = taps_at(at_y, tile.mask, height), taps_at(at_x, tile.mask, width)
-        y_weights, x_weights = tap_weights(y), tap_weights(x)
-        spread(
-            (floats, integers, scale),
-            bins.origin,
-            gradient,
-            y,
-            x,
-            y_weights,
-            x_weights,
-            tile.mask,
-            width,
-            channels,
-        )
-
-
-@kernel
-def _offset_gradient(
-    parts: tl.tensor,
-    input: tl.tensor,
-    grad_output: tl.tensor,
-    images: tl.int32,
-    channels: tl.tensor,
-    height: tl.int32,
-    width: tl.int32,
-    count: tl.int32,
-    rows: tl.int32,
-    columns: tl.int32,
-    NHWC: tl.constexpr,
-    rois: tl.tensor,
-    offset: tl.tensor,
-    spatial_scale: tl.float64,
-    sampling_ratio: tl.int32,
-    aligned: tl.int32,
-    gamma: tl.float64,
-) -> None:
-    tile = own_tile(channels, count, rows, columns)
-    sizes = images, channels, height, width, rows, columns
-    bins = _locate(tile, sizes, rois, offset, spatial_scale, sampling_ratio, aligned, gamma)
-    by_y, by_x = _slopes(input + bins.origin, bins, tile, sizes)
-    gradient = averaged(
-        load_tile(grad_output, bins.valid, tile, channels, rows, columns, NHWC), bins.y, bins.x
-    )
-    parts += (tl.program_id(0) // tl.cdiv(count, BINS)).to(tl.int64) * count * 2
-    along_x = tl.sum(gradient * by_x, 1, keep_dims=True) * bins.pull_x
-    along_y = tl.sum(gradient * by_y, 1, keep_dims=True) * bins.pull_y
-    tl.store(parts + _offset_at(tile, 0, rows, columns), along_x, tile.real)
-    tl.store(parts + _offset_at(tile, 1, rows, columns), along_y, tile.real)
+    rows, columns = most_steps(down.count, across.count)
+    turn = _read_turn(tile)
+    row = 0
+    while row < rows:
+        v = _position(down, row)
+        column = 0
+        while column < columns:
+            wanted = (row < down.count) & (column < across.count)
+            y, x = _turned_taps(v, _position(across, column), wanted, turn, maps)
+            spread(sums, gradient, y, x, tap_weights(y), tap_weights(x), tile, maps)
+            column += 1
+        row += 1

@@ -128,8 +128,7 @@ def _sweep(
 ) -> None:
     """Append the panel's survivors to `kept`.
 
-    What one step tells the next stays in registers, so no thread reads memory that another wrote, and no
-    load waits for the result of the step before.
+    What one step tells the next stays in registers, so no thread reads memory that another wrote.
     """
     kept_counts += start // (WORDS * WORD)
     kept_count = tl.load(kept_counts)
