@@ -43,6 +43,11 @@ class Variant:
         return tuple(each for each in self.details["signature"].values() if "*" in each)
 
     @property
+    def precision(self):
+        """The float types other than float32, which nearly every kernel has for its sums."""
+        return frozenset(self.pointer_types) & {"*fp16", "*bf16", "*fp64"}
+
+    @property
     def switches(self):
         """The constants that choose between paths of the code, unlike those that size it."""
         return tuple(str(each) for each in self.details["constants"].values() if type(each) is not int)
@@ -50,7 +55,8 @@ class Variant:
     def _source_and_options(self):
         details = self.details
         source = ASTSource(self.function, details["signature"], details["constants"], details["configs"][0])
-        return source, {name: details[name] for name in ("num_warps", "num_stages", "enable_fp_fusion")}
+        names = ("num_warps", "num_stages", "enable_fp_fusion", "maxnreg")
+        return source, {name: getattr(details["specialization_data"], name) for name in names}
 
     def check_types(self):
         """Run the compiler's front end alone, which is quick and finds what the interpreter forgives."""
@@ -101,6 +107,8 @@ def recorded_launches():
     with (
         mock.patch.object(triton.runtime.driver, "_active", _NoDriver()),
         mock.patch.object(triton.knobs.runtime, "jit_cache_hook", record),
+        # This hands the hook the launch's options. As JSON, Triton 3.6 fails on a step that is an argument.
+        mock.patch.object(triton.runtime.jit, "serialize_specialization_data", lambda *parts: parts[4]),
     ):
         yield variants
 

@@ -53,12 +53,13 @@ def _start_interpreter():
     import torch
 
     import mmops
-    from tests.cuda import sanitizer
+    from tests.cuda import sanitizer, shortcuts
 
     np.seterr(all="ignore")
     torch.set_num_threads(1)
     warnings.simplefilter("error", mmops.FallbackWarning)
     sanitizer.install()
+    shortcuts.install()
 
 
 def _run_by_name(module, name, arguments):

@@ -1,11 +1,8 @@
-"""Making Triton's interpreter fail where only a GPU would, and run several times as fast.
+"""Making Triton's interpreter fail where only a GPU would.
 
 It runs programs one after another on raw host addresses, and fills masked lanes with zeros. That hides
 accesses out of bounds, races between programs, and the use of masked lanes, which are undefined.
 """
-
-import dataclasses
-import types
 
 import numpy as np
 import torch
@@ -46,7 +43,7 @@ class _Watched:
 
 def install():
     builder, watched = interpreter.interpreter_builder, []
-    launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
     load, store, atomic = builder.create_masked_load, builder.create_masked_store, builder.create_atomic_rmw
 
     def check(access, pointers, mask):
@@ -84,17 +81,6 @@ def install():
         check("atomic", pointers, mask)
         return atomic(operation, pointers, value, mask, *rest)
 
-    patched = set()
-
-    def patch_language_once(function):
-        """Triton does this at each call of a step, which takes most of the interpreter's time."""
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            patch_language(function)
-        return types.SimpleNamespace(restore=lambda: None)
-
-    interpreter.GridExecutor.__call__, interpreter._patch_lang = watched_launch, patch_language_once
+    interpreter.GridExecutor.__call__ = watched_launch
     builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
     builder.create_atomic_rmw = checked_atomic
-    # The overflow checks are computed for each integer operation, and then ignored.
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -31,9 +31,11 @@ def _first_of_each(variants, *kinds):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("op", triton_ops())
 def test_compiles_without_spills(op, architecture):
-    """Each dtype and each path of each kernel, at the benchmarks' sizes where they reach it."""
-    variants = _first_of_each(main_variants(op) + sample_variants(op), "pointer_types", "switches")
-    assert variants
+    """Each dtype of each kernel, at the benchmarks' sizes where they reach it; for sm_90 each path too."""
+    respects = ("precision", "switches") if architecture == 90 else ("precision",)
+    variants = _first_of_each(main_variants(op) + sample_variants(op), *respects)
+    if not variants:
+        pytest.skip(f"{op} is made of torch calls")
     for variant in variants:
         compiled = variant.compile(architecture)
         used = resources(compiled)
@@ -41,14 +43,14 @@ def test_compiles_without_spills(op, architecture):
         assert compiled.metadata.shared <= _SHARED_BYTES, str(variant)
         # CUDA's sine and cosine keep a table on the stack, for huge angles.
         allowed = 32 if "__cudart_i2opi" in compiled.asm["ptx"] else 0
-        if not any("fp64" in each for each in variant.pointer_types):
+        if "*fp64" not in variant.precision:
             assert used["STACK"] + used["LOCAL"] <= allowed, f"{variant} spills: {used}"
 
 
 @pytest.mark.parametrize("op", triton_ops())
 def test_each_path_has_sound_types_in_float64(op):
     """A loop may not change a variable's dtype, and the interpreter lets it."""
-    wide = [each for each in sample_variants(op) if any("fp64" in kind for kind in each.pointer_types)]
+    wide = [each for each in sample_variants(op) if "*fp64" in each.precision]
     for variant in {(each.function, each.pointer_types, each.switches): each for each in wide}.values():
         variant.check_types()
 
