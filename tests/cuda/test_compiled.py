@@ -48,10 +48,17 @@ def test_compiles_without_spills(op, architecture):
 
 
 @pytest.mark.parametrize("op", triton_ops())
-def test_each_path_has_sound_types_in_float64(op):
-    """A loop may not change a variable's dtype, and the interpreter lets it."""
-    wide = [each for each in sample_variants(op) if "*fp64" in each.precision]
-    for variant in {(each.function, each.pointer_types, each.switches): each for each in wide}.values():
+def test_each_path_has_sound_types(op):
+    """The interpreter lets a loop change a variable's dtype, and never makes a size of 1 a constant."""
+    variants = sample_variants(op)
+    wide = [each for each in variants if "*fp64" in each.precision]
+    risky = {
+        (each.function, each.pointer_types, each.switches, *each.details["constants"]): each
+        for each in wide or variants
+    }
+    if not risky:
+        pytest.skip(f"{op} is made of torch calls")
+    for variant in risky.values():
         variant.check_types()
 
 
