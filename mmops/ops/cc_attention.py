@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from mmops._core.tagging import takes_layouts
 from mmops.ops._checks import as_int, check_tensor
 
 __all__ = ["CrissCrossAttention"]
@@ -27,6 +28,7 @@ class CrissCrossAttention(nn.Module):
         self.value_conv = nn.Conv2d(self.in_channels, self.in_channels, 1)
         self.gamma = _Scale()
 
+    @takes_layouts("NCHW", x="NCHW")
     def forward(self, x: Tensor) -> Tensor:
         check_tensor("x", x, ("N", self.in_channels, "H", "W"))
         height, width = x.shape[2:]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
+from mmops._core.tagging import takes_layouts
 from mmops.ops._checks import as_choice, check_tensor
 
 __all__ = ["CornerPool"]
@@ -21,6 +22,7 @@ class CornerPool(nn.Module):
         super().__init__()
         self.mode = as_choice("mode", mode, ("top", "bottom", "left", "right"))
 
+    @takes_layouts("NCHW", x="NCHW")
     def forward(self, x: Tensor) -> Tensor:
         check_tensor("x", x, ("N", "C", "H", "W"))
         dim = 2 if self.mode in ("top", "bottom") else 3

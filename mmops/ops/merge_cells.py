@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mmops._core.tagging import takes_layouts
 from mmops.ops._checks import as_bool, as_choice, as_int, as_pair, check_tensor
 from mmops.ops._conv_block import Config, ConvBlock
 
@@ -70,6 +71,7 @@ class BaseMergeCell(nn.Module):
             for wanted in (self.with_input1_conv, self.with_input2_conv)
         )
 
+    @takes_layouts("NCHW", x1="NCHW", x2="NCHW")
     def forward(self, x1: Tensor, x2: Tensor, out_size: int | Sequence[int] | None = None) -> Tensor:
         """Merge two `(N, C, H, W)` maps at `out_size`, which by default is the size of the taller."""
         check_tensor("x1", x1, ("N", "C", "H", "W"))

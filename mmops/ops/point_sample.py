@@ -9,12 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mmops._core.tagging import takes_layouts
 from mmops.ops import _rois
 from mmops.ops._checks import as_bool, as_pair, check_tensor
 
 __all__ = ["SimpleRoIAlign", "point_sample", "rel_roi_point_to_rel_img_point"]
 
 
+@takes_layouts("NC...", input="NCHW", points="N...")
 def point_sample(input: Tensor, points: Tensor, align_corners: bool = False, **kwargs: Any) -> Tensor:
     """Sample each map at its own points, bilinearly and with zeros outside.
 
@@ -42,6 +44,7 @@ def point_sample(input: Tensor, points: Tensor, align_corners: bool = False, **k
     return samples if is_grid else samples.squeeze(3)
 
 
+@takes_layouts("???", rel_roi_points="???", img="NCHW")
 def rel_roi_point_to_rel_img_point(
     rois: Tensor, rel_roi_points: Tensor, img: Sequence[int] | Tensor, spatial_scale: float = 1.0
 ) -> Tensor:
@@ -88,6 +91,7 @@ class SimpleRoIAlign(nn.Module):
         self.spatial_scale = _rois.as_spatial_scale(spatial_scale)
         self.aligned = as_bool("aligned", aligned)
 
+    @takes_layouts("NCHW", features="NCHW")
     def forward(self, features: Tensor, rois: Tensor) -> Tensor:
         check_tensor("features", features, ("N", "C", "H", "W"))
         check_tensor("rois", rois, ("K", 5), beside=features)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from mmops._core.tagging import takes_layouts
 from mmops.ops._checks import as_choice, as_pair, check_tensor
 
 __all__ = ["PSAMask"]
@@ -28,6 +29,7 @@ class PSAMask(nn.Module):
         self.psa_type = as_choice("psa_type", psa_type, ("collect", "distribute"))
         self.mask_size = None if mask_size is None else as_pair("mask_size", mask_size, 1)
 
+    @takes_layouts("NCHW", input="NCHW")
     def forward(self, input: Tensor) -> Tensor:
         check_tensor("input", input, ("N", "C", "H", "W"))
         images, _, height, width = input.shape

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mmops._core.tagging import takes_layouts
 from mmops.ops._checks import as_bool, as_choice, as_float, as_int, check_tensor
 
 __all__ = ["SyncBatchNorm"]
@@ -76,6 +77,7 @@ class SyncBatchNorm(nn.Module):
             nn.init.ones_(self.weight)
             nn.init.zeros_(self.bias)
 
+    @takes_layouts("NC...", input="NC...")
     def forward(self, input: Tensor) -> Tensor:
         spatial = input.dim() - 2 if isinstance(input, Tensor) else 0
         check_tensor("input", input, ("N", self.num_features, *["size"] * spatial))
