@@ -221,54 +221,48 @@ class _Columns:
     """The column matrix of one call, a chunk at a time."""
 
     def __init__(
-        self,
-        input: Tensor,
-        offset: Tensor,
-        mask: Tensor | None,
-        weight: Tensor,
-        stride: Sequence[int],
-        padding: Sequence[int],
-        dilation: Sequence[int],
-        groups: int,
-        deform_groups: int,
+        self, input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, *options: Any
     ) -> None:
-        images, channels, height, width = input.shape
-        self.groups, self.positions = groups, offset.shape[2:].numel()
-        self.taps, self.total = weight.shape[2:].numel(), images * self.positions
-        self.filters = weight.permute(0, 2, 3, 1).reshape(groups, len(weight) // groups, -1)
-        chunks = blocks(self.total, max(_CHUNK_BYTES // (self.taps * channels * input.itemsize), 1))
-        self._buffer = input.new_empty(blocks(self.total, chunks), self.taps * channels)
+        stride, padding, dilation, self.groups, deform_groups = options
+        _, self._channels, height, width = input.shape
+        self.positions, self.taps = offset.shape[2:].numel(), weight.shape[2:].numel()
+        self.filters = weight.permute(0, 2, 3, 1).reshape(self.groups, len(weight) // self.groups, -1)
         self._samples_each = self.taps * deform_groups
-        self._lanes = block_for(channels // deform_groups, 64)
-        self._index = index_type(input.numel(), offset.numel(), self._buffer.numel())
+        self._lanes = block_for(self._channels // deform_groups, 64)
+        self._largest = max(input.numel(), offset.numel())
         self._tensors = channels_last(input), offset, mask
         layer = Layer(weight.shape[3], *stride, *padding, *dilation)
         self._sizes = (height, width, offset.shape[3], self.positions, layer)
-        self._constants = (channels, channels // groups, deform_groups, self.taps)
+        self._constants = (self._channels, self._channels // self.groups, deform_groups, self.taps)
 
-    def by_group(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(1, (self.groups, -1)).transpose(0, 1)
+    def chunks(self, rows: Tensor, dtype: torch.dtype) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Yield each chunk's first position, room for its columns and its part of `rows`, both by group."""
+        longest = max(_CHUNK_BYTES // (self.taps * self._channels * dtype.itemsize), 1)
+        length = blocks(len(rows), blocks(len(rows), longest))
+        room = rows.new_empty(length, self.groups, self.filters.shape[2], dtype=dtype)
+        for start in range(0, len(rows), length):
+            part = rows[start : start + length].unflatten(1, (self.groups, -1))
+            yield start, room[: len(part)].transpose(0, 1), part.transpose(0, 1)
 
-    def chunks(self, rows: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Yield each chunk's first position, and by group its columns, not yet filled, and its `rows`."""
-        for start in range(0, self.total, len(self._buffer)):
-            part = rows[start : start + len(self._buffer)]
-            yield start, self.by_group(self._buffer[: len(part)]), self.by_group(part)
+    def sample(self, columns: Tensor, start: int) -> None:
+        self._launch(_sample_columns, 1024, columns, start)
 
-    def sample(self, start: int) -> None:
-        self._launch(_sample_columns, start, 1024)
+    def spread(self, grad_columns: Tensor, start: int, *gradients: Tensor | None) -> None:
+        self._launch(_spread_columns, 512, grad_columns, start, *gradients)
 
-    def spread(self, start: int, *gradients: Tensor | None) -> None:
-        self._launch(_spread_columns, start, 512, *gradients)
-
-    def _launch(self, function: Any, start: int, tile: int, *results: Tensor | None) -> None:
-        count, rows = min(len(self._buffer), self.total - start), min(tile // self._lanes, 128)
+    def _launch(self, function: Any, tile: int, columns: Tensor, start: int, *results: Tensor | None) -> None:
+        count, rows = columns.shape[1], min(tile // self._lanes, 128)
+        tiling = (rows, self._lanes, index_type(self._largest, columns.numel()))
         function[blocks(count * self._samples_each, rows)](
-            self._buffer,
-            *results,
-            *self._tensors,
-            *(start, count, *self._sizes, *self._constants, rows, self._lanes, self._index),
+            columns, *results, *self._tensors, start, count, *self._sizes, *self._constants, *tiling
         )
+
+
+def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+    """Multiply halves into float32 without rounding the sums, or wider floats as they are."""
+    if left.dtype == out.dtype or left.is_cpu:  # The host, where the interpreter runs, has no `out_dtype`.
+        return torch.bmm(left.to(out.dtype), right.to(out.dtype), out=out)
+    return torch.bmm(left, right, out.dtype, out=out)
 
 
 def _forward(
@@ -276,8 +270,8 @@ def _forward(
 ) -> Tensor:
     matrix = _Columns(input, offset, mask, weight, *options)
     output = input.new_empty(len(input), *offset.shape[2:], len(weight))
-    for start, columns, rows in matrix.chunks(output.flatten(0, 2)):
-        matrix.sample(start)
+    for start, columns, rows in matrix.chunks(output.flatten(0, 2), input.dtype):
+        matrix.sample(columns, start)
         if bias is None:
             torch.bmm(columns, matrix.filters.mT, out=rows)
         else:
@@ -292,6 +286,26 @@ def _gradient_bound(matrix: _Columns, grad_output: Tensor, mask: Tensor | None) 
     terms = 2 * matrix.positions * matrix.taps * matrix.filters.shape[1]
     bound = terms * largest(grad_output) * largest(matrix.filters)
     return bound if mask is None else bound * largest(mask)
+
+
+def _sample_gradients(
+    matrix: _Columns, upstream: Tensor, input: Tensor, offset: Tensor, mask: Tensor | None, exact: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    sums = Sums(
+        input.permute(0, 2, 3, 1).shape, input, _gradient_bound(matrix, upstream, mask) if exact else None
+    )
+    grad_offset, grad_mask = torch.empty_like(offset), None if mask is None else torch.empty_like(mask)
+    for start, room, rows in matrix.chunks(upstream, summed_dtype(input)):
+        matrix.spread(_multiply(rows, matrix.filters, room), start, *sums.tensors, grad_offset, grad_mask)
+    return in_format_of(input, sums.total()), grad_offset, grad_mask
+
+
+def _filter_gradients(matrix: _Columns, upstream: Tensor, weight: Tensor) -> Tensor:
+    total = weight.new_zeros(matrix.filters.shape, dtype=summed_dtype(weight))
+    for start, columns, rows in matrix.chunks(upstream, weight.dtype):
+        matrix.sample(columns, start)
+        total += _multiply(rows.mT, columns, torch.empty_like(total))
+    return total.view(len(weight), *weight.shape[2:], -1).permute(0, 3, 1, 2).to(weight.dtype)
 
 
 def _backward(
@@ -309,19 +323,9 @@ def _backward(
     upstream = channels_last(grad_output).permute(0, 2, 3, 1).flatten(0, 2)
     grads: list[Tensor | None] = [None] * 5
     if any(needs_grad[:3]):
-        bound = _gradient_bound(matrix, grad_output, mask) if exact else None
-        sums = Sums(input.permute(0, 2, 3, 1).shape, input, bound)
-        grads[1], grads[2] = torch.empty_like(offset), None if mask is None else torch.empty_like(mask)
-        for start, columns, rows in matrix.chunks(upstream):
-            torch.bmm(rows, matrix.filters, out=columns)
-            matrix.spread(start, *sums.tensors, grads[1], grads[2])
-        grads[0] = in_format_of(input, sums.total())
+        grads[:3] = _sample_gradients(matrix, upstream, input, offset, mask, exact)
     if needs_grad[3]:
-        total = weight.new_zeros(matrix.filters.shape, dtype=summed_dtype(weight))
-        for start, columns, rows in matrix.chunks(upstream):
-            matrix.sample(start)
-            total += rows.mT @ columns
-        grads[3] = total.view(len(weight), *weight.shape[2:], -1).permute(0, 3, 1, 2).to(weight.dtype)
+        grads[3] = _filter_gradients(matrix, upstream, weight)
     if needs_grad[4]:
         grads[4] = upstream.sum(0)
     return grads
