@@ -73,7 +73,10 @@ class SAConv2d(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         check_tensor("x", x, ("N", self.in_channels, "H", "W"))
         x = x + self.pre_context(x.mean((2, 3), keepdim=True))
-        smoothed = nn.functional.avg_pool2d(nn.functional.pad(x, (2, 2, 2, 2), "reflect"), 5, stride=1)
+        mode = (
+            "reflect" if x.shape[2] > 2 and x.shape[3] > 2 else "replicate"
+        )  # Too small a map has no mirror.
+        smoothed = nn.functional.avg_pool2d(nn.functional.pad(x, (2, 2, 2, 2), mode), 5, stride=1)
         mean, deviation = _mean_and_deviation(self.weight)
         weight = (self.weight - mean) / deviation * self.weight_gamma + self.weight_beta
         offsets = (self.offset_s(smoothed), self.offset_l(smoothed)) if self.use_deform else (None, None)

@@ -16,10 +16,11 @@ def plain():
     return nn.Conv2d(4, 6, 3, stride=2, padding=1, groups=2, bias=False)
 
 
-def test_loaded_from_a_plain_convolution_it_is_that_convolution(layer, plain):
+@pytest.mark.parametrize("size", [(9, 8), (2, 5), (1, 1)])
+def test_loaded_from_a_plain_convolution_it_is_that_convolution(layer, plain, size):
     missing = layer.load_state_dict(plain.state_dict(), strict=False).missing_keys
     assert "weight_diff" in missing and not {"weight_gamma", "weight_beta"} & {*missing}
-    x = torch.randn(2, 4, 9, 8)
+    x = torch.randn(2, 4, *size)
     assert_close(layer(x), plain(x))
 
 
