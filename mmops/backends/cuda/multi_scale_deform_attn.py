@@ -23,7 +23,7 @@ def multi_scale_deform_attn(
     value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
 ) -> Tensor:
     output = value.new_empty(len(value), weights.shape[1], value.shape[2] * value.shape[3])
-    programs, _, sizes = _tiling(value, weights)
+    programs, _, sizes = _tiling(value, weights, _TILE)
     _attend[programs](output, value, shapes, starts, locations, weights, *sizes)
     return output
 
@@ -40,7 +40,8 @@ def multi_scale_deform_attn_backward(
     needs_grad: tuple[bool, ...],
     exact: bool,
 ) -> list[Tensor | None]:
-    programs, slices, sizes = _tiling(value, weights)
+    # Exact sums take twice the registers.
+    programs, slices, sizes = _tiling(value, weights, _TILE // 2 if exact else _TILE)
     sums = None
     if needs_grad[0]:
         terms = weights.numel() // (len(value) * value.shape[2])
@@ -53,12 +54,12 @@ def multi_scale_deform_attn_backward(
     return [grad_value, *[each.sum(0) if slices > 1 else each[0] for each in shares]]
 
 
-def _tiling(value: Tensor, weights: Tensor) -> tuple[int, int, tuple[Any, ...]]:
+def _tiling(value: Tensor, weights: Tensor, tile: int) -> tuple[int, int, tuple[Any, ...]]:
     """Return the number of programs, that of slices of the channels, and the kernels' last arguments."""
     images, length, heads, channels = value.shape
     _, queries, _, levels, points = weights.shape
     width = block_for(channels, 128, smallest=16)
-    slices, height = blocks(channels, width), _TILE // width
+    slices, height = blocks(channels, width), tile // width
     offsets = index_type(length * heads * channels)
     sizes = (images, length, queries, heads, channels, levels, points, height, width, offsets)
     return images * blocks(queries, height) * heads * slices, slices, sizes
