@@ -121,10 +121,22 @@ class MultiScaleDeformableAttnFunction:
 
 
 def multi_scale_deformable_attn_pytorch(
-    value: Tensor, spatial_shapes: Integers, sampling_locations: Tensor, attention_weights: Tensor
+    value: Tensor,
+    spatial_shapes: Integers | None = None,
+    sampling_locations: Tensor | None = None,
+    attention_weights: Tensor | None = None,
+    *,
+    value_spatial_shapes: Integers | None = None,
 ) -> Tensor:
-    """`MultiScaleDeformableAttnFunction.apply` for maps that follow each other. It runs the same kernels."""
-    return _attend(value, spatial_shapes, None, sampling_locations, attention_weights)
+    """`MultiScaleDeformableAttnFunction.apply` for maps that follow each other. It runs the same kernels.
+
+    The first four arguments are required. `value_spatial_shapes` is mmcv's keyword for `spatial_shapes`.
+    """
+    if spatial_shapes is not None and value_spatial_shapes is not None:
+        raise TypeError("spatial_shapes and value_spatial_shapes name the same argument, got both")
+    shapes = value_spatial_shapes if spatial_shapes is None else spatial_shapes
+    arguments: tuple[Any, ...] = value, shapes, None, sampling_locations, attention_weights
+    return _attend(*arguments)
 
 
 def _sequences(module: MultiScaleDeformableAttention) -> str:

@@ -144,6 +144,17 @@ def test_levels_start_where_the_index_says(backend):
     assert_close(actual, oracle(value, LEVELS, locations, weights))
 
 
+@pytest.mark.parametrize("keyword", ["spatial_shapes", "value_spatial_shapes"])
+def test_the_levels_go_by_either_keyword(keyword):
+    value, locations, weights = draw()
+    call = {keyword: LEVELS, "sampling_locations": locations, "attention_weights": weights}
+    assert_close(
+        multi_scale_deformable_attn_pytorch(value, **call), oracle(value, LEVELS, locations, weights)
+    )
+    with pytest.raises(TypeError, match="spatial_shapes"):
+        multi_scale_deformable_attn_pytorch(value, LEVELS, **call)
+
+
 def test_overlapping_levels_raise():
     value, locations, weights = draw()
     with pytest.raises(ValueError, match=r"level_start_index .*\[20, 6\].*got \[0, 0\]"):
