@@ -11,6 +11,7 @@ nav:
   - layouts.md
   - compile-and-export.md
   - cuda.md
+  - mlu.md
   - benchmarks.md
   - architecture.md
   - adding-an-op.md

@@ -34,7 +34,8 @@ def as_labels(name: str, labels: Tensor, boxes: Tensor) -> Tensor:
     dtypes = (*INTEGER_DTYPES, torch.bool, *FLOAT_DTYPES)
     check_tensor(name, labels, (boxes.shape[0],), dtypes=dtypes, beside=boxes)
     # Labels cut from a table of detections are floats. Equal values have equal bits, once -0 is 0.
-    if labels.is_floating_point():
+    # ONNX can't read bits, so an exported model takes them for whole numbers.
+    if labels.is_floating_point() and not torch.compiler.is_exporting():
         wide = labels.detach().to(torch.promote_types(labels.dtype, torch.float32)) + 0.0
         labels = wide.view(torch.int64 if wide.dtype == torch.float64 else torch.int32)
     return labels.long()
