@@ -16,7 +16,7 @@ PLAIN_LAYOUTS = {2: "HW", 3: "HWC", 4: "DHWC"}
 
 def image_and_letters(name: str, image: Any) -> tuple[Tensor, str]:
     """Return an image's data and layout. A plain one is taken for HW, HWC or DHWC."""
-    data, letters = data_of(image, name), letters_of(image)
+    data, letters = (image, None) if type(image) is Tensor else (data_of(image, name), letters_of(image))
     if data.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got {data.layout}")
     if letters is not None:
@@ -36,8 +36,8 @@ def find_axis(name: str, letters: str, letter: str, purpose: str) -> int:
 
 def in_memory_order(data: Tensor, letters: str, call: Callable[[Tensor, str], Tensor]) -> Tensor:
     """Run `call`, sparing a channels-first view of channels-last memory, as decoders give, its transpose."""
-    channels = letters.find("C")
-    if channels >= 0 and not data.is_contiguous():
+    if not data.is_contiguous() and "C" in letters:
+        channels = letters.index("C")
         view = data.movedim(channels, -1)
         if view.is_contiguous():
             return call(view, letters.replace("C", "") + "C").movedim(-1, channels)

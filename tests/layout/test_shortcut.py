@@ -58,3 +58,13 @@ def test_pins_hold_and_autocast_is_off_in_the_kernel():
         with torch.autocast("cpu"):
             mirror(IMAGE)
     assert seen == [False, False]
+
+
+def test_a_wrong_result_still_names_the_backend():
+    backend = mmops.Backend("wrong", "cpu", priority=1)
+    backend.kernel("flip")(lambda x, dims: x[0])
+    with (
+        temporary_backend(backend),
+        pytest.raises(mmops.KernelResultError, match=r"'wrong'.*shape \(2, 4, 3\)"),
+    ):
+        mirror(IMAGE)
