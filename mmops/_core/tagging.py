@@ -164,5 +164,7 @@ def _tag(result: Tensor, stated: str, model_stated: str, model: Any) -> LayoutTe
         shared = [letter for letter in own if letter != UNKNOWN and letter in letters]
         places = sorted([letters.index(letter) for letter in shared])
         axes = [letters.index(shared[places.index(at)]) if at in places else at for at in range(len(letters))]
+        if shared and shared[-1] == own[-1]:  # Channels that came last stay last.
+            axes.append(axes.pop(places[-1]))
         letters = permuted(letters, axes)
     return LayoutTensor(result if axes == sorted(axes) else result.permute(axes), letters)
