@@ -1,12 +1,33 @@
 """The Triton kernels for rotated boxes, on the cases that are too many for samples."""
 
+import itertools
+
 import pytest
 import torch
 
 import mmops
+from mmops.backends.cuda import INTERPRETED
 from mmops.ops import batched_nms, box_iou_rotated, diff_iou_rotated_2d
 from tests.cuda.interpreter import on_cuda
 from tests.ops import polygons
+
+
+@pytest.mark.parametrize("op", ["box_iou_rotated", "nms_rotated", "diff_iou_rotated_2d"])
+def test_clipping_does_not_spill(op):
+    """These kernels read float64 shapes for boxes of any dtype, which exempts them from the common test."""
+    compiler = pytest.importorskip("tests.cuda.compiler")
+    if INTERPRETED:
+        pytest.skip("TRITON_INTERPRET replaces the compiler")
+    variants = {
+        (each.function, each.pointer_types, each.switches): each
+        for each in compiler.sample_variants(op)[::-1]
+    }
+    # The preparation has the table of CUDA's sine on its stack.
+    clipping = [each for each in variants.values() if each.function.__name__ != "_prepare"]
+    assert clipping
+    for variant, architecture in itertools.product(clipping, compiler.ARCHITECTURES):
+        used = compiler.resources(variant.compile(architecture))
+        assert used["STACK"] + used["LOCAL"] == 0, f"{variant} spills: {used}"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from mmops.backends.cpu import _memory, _polygons, _threads, backend
 from mmops.backends.cpu._jit import kernel, step
 from mmops.backends.cpu._memory import Array, flat
 from mmops.backends.cpu._polygons import SCRATCH, bounds_of, lane_bits, lowest_bit, overlaps
-from mmops.backends.cpu._scratch import clear, indices, scratch
+from mmops.backends.cpu._scratch import indices, scratch
 from mmops.backends.cpu._simd import LANES, load_first
 from mmops.backends.cpu._threads import take
 
@@ -20,13 +22,15 @@ BLOCK = 1 << 17
 _COLUMNS_PER_TASK = 512
 _PAIRS_PER_TASK = 1 << 14
 _ALIGNED_PER_TASK = 512
+_STRIPES = 8
 _QUEUED = 256
 _WORK_PER_PAIR = 20
 
 
 def box_iou(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool = True) -> Tensor:
     (rows, fields), columns = bboxes1.shape, 1 if aligned else bboxes2.shape[0]
-    result = _memory.empty([rows] if aligned else [rows, columns], bboxes1.dtype)
+    # NumPy does not clear a second time the pages that the system hands over cleared.
+    result = np.zeros(rows * columns, flat(bboxes1).dtype)
 
     def block(boxes: Tensor, start: int) -> tuple[Array, Array]:
         return _polygons.prepare(flat(boxes)[start * fields : (start + BLOCK) * fields], fields, clockwise)
@@ -35,9 +39,9 @@ def box_iou(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwis
     for row in range(0, rows, BLOCK):
         first = block(bboxes1, row)
         for column in range(0, columns, BLOCK):
-            part, second = flat(result)[row * columns + column :], block(bboxes2, row if aligned else column)
+            part, second = result[row * columns + column :], block(bboxes2, row if aligned else column)
             _threads.run(_compare, threads, part, columns, first, second, fields, mode == "iof", aligned)
-    return result
+    return torch.from_numpy(result if aligned else result.reshape(rows, columns))
 
 
 backend.kernel("box_iou_rotated", dtypes=_memory.WIDE_DTYPES)(box_iou)
@@ -72,12 +76,13 @@ def _compare(
     height = _ALIGNED_PER_TASK if aligned else _PAIRS_PER_TASK // min(columns, _COLUMNS_PER_TASK)
     across, room = -(-columns // _COLUMNS_PER_TASK), _QUEUED + _COLUMNS_PER_TASK + LANES
     work, values, pairs = scratch(first[0], SCRATCH), scratch(first[0], room), indices(2 * room)
-    task = take(queue)
-    while task // across * height < rows:
-        top, left = task // across * height, task % across * _COLUMNS_PER_TASK
+    # Successive tasks lie far apart, so that threads do not wait for each other's page faults.
+    per_stripe, task = -(-rows // (height * _STRIPES)) * across, take(queue)
+    while task < per_stripe * _STRIPES:
+        tile = task % _STRIPES * per_stripe + task // _STRIPES
+        top, left = tile // across * height, tile % across * _COLUMNS_PER_TASK
         bottom, right, count = min(top + height, rows), min(left + _COLUMNS_PER_TASK, columns), 0
         for row in range(top, bottom):
-            clear(result[row * stride + left : row * stride + right])
             shift = row if aligned else 0
             count = _queue_near(
                 pairs, count, row, bounds_of(first[1], row), second[1], left + shift, right + shift

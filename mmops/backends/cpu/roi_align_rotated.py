@@ -37,7 +37,8 @@ def roi_align_rotated(
     upright = np.empty(5 * len(rois))
     _enclose(upright, boxes)
     rows = _staging.pixel_rows(input, upright, scale)
-    return _pooling.pool(_pool, input, len(rois), output_size, rows, boxes, clockwise, call)
+    order = _pooling.nearby_order(boxes.reshape(-1, 6)[:, :5], scale)
+    return _pooling.pool(_pool, input, len(rois), output_size, rows, boxes, clockwise, call, order=order)
 
 
 @roi_align_rotated.backward(deterministic=True)
@@ -52,7 +53,8 @@ def roi_align_rotated_backward(
     clockwise: bool,
 ) -> Tensor:
     call = _pooling.describe(input, output_size, scale, ratio, aligned)
-    return _pooling.spread(_spread, grad_output, input, flat(rois), clockwise, call)
+    order = _pooling.nearby_order(flat(rois).reshape(-1, 6)[:, :5], scale)
+    return _pooling.spread(_spread, grad_output, input, order, flat(rois), clockwise, call)
 
 
 @kernel
@@ -177,6 +179,7 @@ def _spread(
     layout: Any,
     upstream: Array,
     upstream_layout: Any,
+    order: Array,
     rois: Array,
     clockwise: bool,
     fields: Any,
@@ -190,7 +193,7 @@ def _spread(
         channels = channel, min(channel + block, call.channels)
         clear(sums)
         clear(tile)
-        for roi in range(len(rois) // 6):
+        for roi in order:
             if int(rois[6 * roi]) != image:
                 continue
             frame = _frame(rois, roi, clockwise, call)
