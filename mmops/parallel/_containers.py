@@ -7,11 +7,12 @@ import dataclasses
 import functools
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from mmops._core import tagged
+from mmops._core.tagging import Function
 from mmops.parallel._data_container import DataContainer
 
 # The name of the argument; or the path of a container, its kind, and a key in it. Spelt only for an error.
@@ -35,9 +36,15 @@ def holds_itself(path: Path) -> ValueError:
 
 
 def _replace_items(container: Any, changes: dict[Any, Any]) -> Any:
-    clone = copy.copy(container)
-    for key, value in changes.items():
-        clone[key] = value
+    try:
+        clone = copy.copy(container)
+        for key, value in changes.items():
+            clone[key] = value
+    except (TypeError, KeyError):  # It is read-only, or looks its missing attributes up as keys.
+        is_dict = isinstance(container, dict)
+        return type(container)({**container, **changes} if is_dict else _replace_in_list(container, changes))
+    if getattr(container, "__dict__", None) is container:  # The usual way to make keys attributes.
+        clone.__dict__ = clone
     return clone
 
 
@@ -83,6 +90,11 @@ def _batch_tensors(batch: tagged.Batch) -> list[Tensor]:
     return [tagged.data_of(sample) for sample in batch]
 
 
+def _by_type(function: Function) -> Function:
+    """Cache the answer for each type. The walkers ask once for every item."""
+    return cast(Function, functools.lru_cache(maxsize=1024)(function))
+
+
 def _leaf() -> Kind:
     return Kind(lambda _: (), lambda leaf, _: leaf)
 
@@ -107,7 +119,7 @@ BATCH = Kind(
 SEQUENCES = (LIST, TUPLE, SEQUENCE)
 
 
-@functools.lru_cache(maxsize=1024)
+@_by_type
 def kind_of(cls: type) -> Kind | None:
     """Return how objects of a type are walked; None if they are passed on as they are."""
     if cls is dict or cls is list:
@@ -130,7 +142,7 @@ def kind_of(cls: type) -> Kind | None:
     return DATACLASS if dataclasses.is_dataclass(cls) else None
 
 
-@functools.lru_cache(maxsize=1024)
+@_by_type
 def is_from_mmengine(cls: type, name: str) -> bool:
     """Tell whether `cls` derives from mmengine's class of that name, without importing mmengine."""
     return any(base.__name__ == name and base.__module__.startswith("mmengine.") for base in cls.__mro__)

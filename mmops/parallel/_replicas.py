@@ -49,7 +49,7 @@ def run_all(calls: Sequence[Callable[[], Any]], devices: Sequence[torch.device])
 
 
 def _run(call: Callable[[], Any], replica: int, device: torch.device) -> Any:
-    module = getattr(torch, device.type, None)
+    module: Any = getattr(torch, device.type, None)
     try:
         with module.device(device) if hasattr(module, "device") else contextlib.nullcontext():
             return call()

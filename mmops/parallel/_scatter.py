@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmops.layout import LayoutTensor
 from mmops.ops._checks import as_int
 from mmops.parallel._containers import (
     BATCH,
@@ -79,15 +80,21 @@ def scatter_kwargs(
 
 
 def scatter_call(
-    args: Sequence[Any], kwargs: Mapping[str, Any], devices: list[torch.device], dim: int
+    args: Sequence[Any], kwargs: Mapping[str, Any], devices: list[torch.device], dim: int, apart: bool = False
 ) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
     # By position, since arguments that all happen to be data elements are no list of samples.
-    parts = scatter_named({"inputs": dict(enumerate(args)), "kwargs": dict(kwargs)}, devices, dim)
+    parts = scatter_named({"inputs": dict(enumerate(args)), "kwargs": dict(kwargs)}, devices, dim, apart)
     return [(tuple(by_position.values()), keywords) for by_position, keywords in parts]
 
 
-def scatter_named(values: dict[str, Any], devices: list[torch.device], dim: int) -> list[list[Any]]:
-    """Split several values together. Their keys name them in errors."""
+def scatter_named(
+    values: dict[str, Any], devices: list[torch.device], dim: int, apart: bool = False
+) -> list[list[Any]]:
+    """Split several values together. Their keys name them in errors.
+
+    With `apart`, only the first replica may get views. Autograd counts the changes to all views of a tensor
+    together, so a replica that changed its own in place would spoil another's backward.
+    """
     planner = _Planner(len(devices), dim, None)
     plans = [planner.plan(value, name, None) for name, value in values.items()]
     if planner.collated and planner.collated != _chunk_sizes(sum(planner.collated), len(devices)):
@@ -96,8 +103,11 @@ def scatter_named(values: dict[str, Any], devices: list[torch.device], dim: int)
         plans = [planner.plan(value, name, None) for name, value in values.items()]
     parts = []
     for replica in range(planner.replicas_needed()):
-        device = devices[replica]
-        copies = iter(scatter_op(planner.outboxes[replica], device))
+        device, outbox = devices[replica], planner.outboxes[replica]
+        moved = scatter_op(outbox, device)
+        if apart and replica:
+            moved = [new.clone() if new is old else new for new, old in zip(moved, outbox, strict=True)]
+        copies = iter(moved)
         parts.append([_build(plan, replica, copies, device) for plan in plans])
     return parts
 
@@ -221,7 +231,7 @@ class _Planner:
 
 
 def _slice(samples: Any, start: int, end: int) -> Any:
-    kind = kind_of(type(samples))
+    kind: Any = kind_of(type(samples))
     if kind is ELEMENT and end - start == len(samples):
         return kind.replace(samples, {})  # Its own slicing refuses when it has no instances.
     return type(samples)(list(samples)[start:end]) if kind in SEQUENCES else samples[start:end]
@@ -229,7 +239,7 @@ def _slice(samples: Any, start: int, end: int) -> Any:
 
 def _rows(chunk: Any) -> int:
     """Count the samples in a chunk that `collate` made; 0 for anything else."""
-    if kind_of(type(chunk)) in (TENSOR, TAGGED):
+    if isinstance(chunk, Tensor | LayoutTensor):
         return chunk.shape[0] if chunk.shape else 0
     return len(chunk) if isinstance(chunk, list | tuple) else 0
 

@@ -76,13 +76,12 @@ def _is_scalar(value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def no_updates(arguments: list[Any]) -> Iterator[None]:
-    """Refuse a step of any optimizer among `arguments`, which each replica would take on its part alone."""
+def no_updates(arguments: list[Any], where: str) -> Iterator[None]:
+    """Refuse a step of any optimizer among `arguments`, where the gradients are not summed until later."""
 
     def refuse(*_: Any) -> None:
         raise RuntimeError(
-            "a train_step that steps the optimizer can't run on several replicas: return the loss and step "
-            "outside it, or use DistributedDataParallel"
+            f"a train_step that steps the optimizer can't run {where}: return the loss and step outside it"
         )
 
     with contextlib.ExitStack() as hooks:

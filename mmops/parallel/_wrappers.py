@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from mmops.ops._checks import as_int
@@ -40,6 +39,8 @@ class DataParallel(nn.DataParallel):
         dim: The batch axis of the inputs and outputs.
         device_ids: What torch and mmcv call `devices`.
     """
+
+    output_device: Any  # A device, where torch keeps a number.
 
     def __init__(
         self,
@@ -94,7 +95,7 @@ class DataParallel(nn.DataParallel):
                 f"how to split it: use one device, or DistributedDataParallel"
             )
         calls = self._split(inputs, kwargs)
-        with _steps.no_updates([*inputs, *kwargs.values()] if len(calls) > 1 else []):
+        with _steps.no_updates([*inputs, *kwargs.values()] if len(calls) > 1 else [], "on several replicas"):
             results = self._run(name, calls)
         totals = _steps.pop_totals(results, self.output_device) if len(calls) > 1 else {}
         gathered = gather(results, self.output_device, self.dim)
@@ -103,7 +104,7 @@ class DataParallel(nn.DataParallel):
         return gathered
 
     def _split(self, inputs: Any, kwargs: Any) -> list[Any]:
-        return scatter_call(inputs, kwargs, self.devices, self.dim)
+        return scatter_call(inputs, kwargs, self.devices, self.dim, apart=True)
 
     def _run(self, method: str, calls: list[Any]) -> list[Any]:
         devices = self.devices[: len(calls)]
@@ -136,8 +137,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         **kwargs: Any,
     ) -> None:
         device = next((each.device for each in module.parameters()), None)
-        heeds_ids = device is not None and device.type != "cpu" and device_ids not in (None, [])
-        if heeds_ids and as_devices(device_ids, "device_ids") != [device]:
+        heeds_ids = device is not None and device.type != "cpu" and device_ids != []
+        if heeds_ids and device_ids is not None and as_devices(device_ids, "device_ids") != [device]:
             raise ValueError(f"device_ids must name the module's device, {device}, got {device_ids!r}")
         # Given the ids, torch would move the inputs again, with those of a `cpu_only` container.
         super().__init__(module, None, None, *args, **kwargs)
@@ -154,9 +155,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         # Torch's forward, with the step in the place of the module's forward.
         ((inputs, kwargs),) = scatter_call(inputs, kwargs, [self.device], self.dim)
         inputs, kwargs = self._pre_forward(*inputs, **kwargs)
-        if torch.is_grad_enabled() and self.require_backward_grad_sync:
-            self.reducer.prepare_for_backward([])  # Else a backward inside the step would go unnoticed.
-        return self._post_forward(step(*inputs, **kwargs))
+        if not (self.find_unused_parameters or self.static_graph):
+            self._post_forward(None)  # It needs no outputs, so it can be ready for a backward in the step.
+            return step(*inputs, **kwargs)
+        with _steps.no_updates([*inputs, *kwargs.values()], "with find_unused_parameters or static_graph"):
+            return self._post_forward(step(*inputs, **kwargs))
 
     def val_step(self, /, *inputs: Any, **kwargs: Any) -> Any:
         """Run the module's `val_step`. No rank waits for another, so their data may differ in length."""

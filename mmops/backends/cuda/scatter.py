@@ -1,4 +1,4 @@
-"""Copies to a GPU. Nothing here needs Triton."""
+"""Copies to a GPU."""
 
 import functools
 

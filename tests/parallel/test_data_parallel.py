@@ -1,0 +1,202 @@
+import copy
+import pickle
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import mmops
+from mmops._core import dispatch
+from mmops.ops import DeformRoIPoolPack
+from mmops.parallel import DataContainer, DataParallel, collate, is_module_wrapper
+from mmops.parallel._replicas import run_all
+from mmops.testing import assert_close, devices
+
+TWO = ["cpu", "cpu"]
+
+
+class Detector(nn.Module):
+    """Follows mmcv 1: a step returns its loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 4, 1)
+        self.pool = DeformRoIPoolPack(2, 4, deform_fc_channels=8)
+        nn.init.normal_(self.pool.offset_fc[4].weight)
+        self.first, self.tied = nn.Linear(16, 16), nn.Linear(16, 16, bias=False)
+        self.tied.weight = self.first.weight
+
+    def forward(self, img, boxes):
+        rois = torch.cat([nn.functional.pad(each, (1, 0), value=at) for at, each in enumerate(boxes)])
+        return {"scores": self.tied(self.first(self.pool(self.stem(img), rois).flatten(1)))}
+
+    def train_step(self, data, optimizer=None):
+        scores = self(**data)["scores"]
+        loss = scores.square().sum() / len(data["img"])
+        return {
+            "loss": loss,
+            "log_vars": {"loss": loss.item()},
+            "num_samples": len(data["img"]),
+            "scores": scores,
+        }
+
+    val_step = test_step = train_step
+
+
+class Call(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+def samples(*box_counts):
+    torch.manual_seed(0)
+    corners = torch.tensor([0.0, 0, 4, 4])
+    return [
+        {
+            "img": DataContainer(torch.randn(3, 8, 8), True),
+            "boxes": DataContainer(torch.rand(count, 4) * 3 + corners),
+        }
+        for count in box_counts
+    ]
+
+
+def gradients(loss, model):
+    return torch.autograd.grad(loss, list(model.parameters()))
+
+
+def two_like(device):
+    """Return two different devices of that type, where there are two."""
+    return [next(each for each in devices() if each.type == device.type), device]
+
+
+@pytest.mark.parametrize("box_counts", [(2, 1, 3, 1), (2, 3, 0, 0), (1, 2, 3), (2,)])
+def test_two_replicas_give_the_unwrapped_models_gradients(box_counts, device):
+    data, model = samples(*box_counts), Detector()
+    wrapped = DataParallel(copy.deepcopy(model), two_like(device))
+    expected = model(torch.stack([each["img"].data for each in data]), [each["boxes"].data for each in data])
+    output = wrapped(**collate(data, 2))
+    assert_close(output, expected)
+    assert_close(
+        gradients(output["scores"].square().sum(), wrapped),
+        gradients(expected["scores"].square().sum(), model),
+    )
+
+
+@pytest.mark.parametrize("step", ["train_step", "val_step", "test_step"])
+def test_a_step_gives_the_same_on_one_device_and_on_two(step):
+    data, model = samples(1, 2, 3), Detector()
+    optimizer = torch.optim.SGD(model.parameters())
+    one = getattr(DataParallel(model, [-1]), step)(collate(data, 3), optimizer)
+    two = getattr(DataParallel(model, TWO), step)(collate(data, 2), optimizer=optimizer)
+    assert two["num_samples"] == 3 and two["log_vars"] == pytest.approx(one["log_vars"], rel=1e-5)
+    assert_close([two["loss"], two["scores"]], [one["loss"], one["scores"]])
+    assert_close(gradients(two["loss"], model), gradients(one["loss"], model))
+    optimizer.step()
+
+
+def test_replicas_may_not_step_the_optimizer():
+    model = nn.Linear(2, 2)
+    model.train_step = lambda rows, optimizer: optimizer.step()
+    optimizer = torch.optim.SGD(model.parameters())
+    assert DataParallel(model, ["cpu"]).train_step(torch.ones(2, 2), optimizer) is None
+    with pytest.raises(RuntimeError, match="steps the optimizer can't run on several replicas"):
+        DataParallel(model, TWO).train_step(torch.ones(2, 2), optimizer)
+
+
+@pytest.mark.parametrize("empty", [[], {}, ()])
+def test_keywords_alone_with_an_empty_container(empty):
+    seen = []
+    wrapped = DataParallel(Call(lambda input: seen.append(input) or input["data"] * 2), TWO)
+    assert wrapped(input={"data": torch.arange(4), "unused": empty}).tolist() == [0, 2, 4, 6]
+    assert [(each["data"].tolist(), each["unused"]) for each in seen] == [([0, 1], empty), ([2, 3], empty)]
+
+
+def test_one_row_runs_one_replica_and_no_arguments_run_all():
+    seen = []
+    wrapped = DataParallel(Call(lambda *rows, **kwargs: seen.append(len(rows)) or torch.tensor(1.0)), TWO)
+    assert wrapped(torch.ones(1, 3), mode="loss").shape == () and seen == [1]
+    assert wrapped().tolist() == [1, 1] and seen == [1, 0, 0]
+
+
+def test_replicas_may_change_their_inputs_in_place():
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 2))
+    rows = torch.randn(4, 3)
+    expected = gradients(model(rows.clone()).sum(), model)
+    assert_close(gradients(DataParallel(model, TWO)(rows).sum(), model), expected)
+
+
+def test_buffers_follow_the_first_replica():
+    rows, norm = torch.randn(8, 3), nn.BatchNorm1d(3)
+    wrapped = DataParallel(copy.deepcopy(norm), TWO)
+    wrapped(rows)
+    norm(rows[:4])
+    assert_close(wrapped.module.state_dict(), norm.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.GRU(3, 2),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)),
+        lambda: torch.jit.script(nn.Sequential(nn.Linear(3, 2), nn.ReLU())),
+        lambda: nn.LazyLinear(2),
+    ],
+)
+def test_modules_that_hold_their_parameters_in_other_ways(build, device):
+    model, input = build(), torch.randn(5, 4, 3)
+    expected = model(input)[0]
+    expected_gradients = gradients(expected.sum(), model)
+    output = DataParallel(model, two_like(device), dim=1)(input)[0]
+    assert_close([output, gradients(output.sum(), model)], [expected, expected_gradients])
+
+
+class Diverged(Exception):
+    def __init__(self, step, loss):
+        super().__init__(step, loss)
+
+
+@pytest.mark.parametrize(
+    "error", [ValueError("bad row"), KeyError("img"), AssertionError(), Diverged(3, 1e9)]
+)
+def test_a_replicas_error_reaches_the_caller_with_its_device(error, device):
+    def fail_on_the_second(rows):
+        if rows[0] == 1:
+            raise error
+        return rows
+
+    with pytest.raises(type(error), match=f"in replica 1 on device {device}") as caught:
+        DataParallel(Call(fail_on_the_second), two_like(device))(torch.arange(2))
+    assert caught.value is error
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_threads_inherit_the_callers_modes(mode):
+    def modes():
+        autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, dispatch.pin.name
+
+    with mode(), torch.autocast("cpu", torch.float16), mmops.use_backend("reference"):
+        inherited, thread = run_all([modes, threading.get_ident], [torch.device("cpu"), torch.device("meta")])
+        assert inherited == modes() and thread != threading.get_ident()
+
+
+def test_it_is_a_wrapper_like_torchs():
+    wrapped = DataParallel(nn.Linear(2, 2), device_ids=[-1, -1])
+    assert list(wrapped.state_dict()) == ["module.weight", "module.bias"]
+    assert is_module_wrapper(wrapped) and not is_module_wrapper(wrapped.module)
+    for clone in (copy.deepcopy(wrapped), pickle.loads(pickle.dumps(wrapped))):
+        assert_close(clone(torch.ones(2, 2)), wrapped(torch.ones(2, 2)))
+    assert_close(DataParallel(copy.deepcopy(wrapped.module))(torch.ones(3, 2)), wrapped(torch.ones(3, 2)))
+
+
+def test_bad_use_is_named():
+    wrapped = DataParallel(nn.Linear(2, 2), TWO)
+    with pytest.raises(AttributeError, match="must have a val_step, but Linear has none"):
+        wrapped.val_step(torch.ones(2, 2))
+    with pytest.raises(ValueError, match=r"module\.weight must be on the first device, cpu, got meta"):
+        wrapped.to("meta")(torch.ones(2, 2))
+    with pytest.raises(ValueError, match=r"devices\[0\] must be a device that is present"):
+        DataParallel(nn.ReLU(), ["cuda:99"])
