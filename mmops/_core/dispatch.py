@@ -8,7 +8,11 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from mmops._core import registry
+from mmops._core.backend import Kernel
+from mmops._core.conversion import dtype_name
 from mmops._core.errors import FallbackWarning, NoKernelError
 from mmops._core.op import Op
 from mmops._core.route import Route, plan_route
@@ -28,6 +32,8 @@ pin = _Pin()
 
 def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
     """Pin this thread's calls to one backend inside a `with` block. A call that it can't serve raises."""
+    if torch.compiler.is_compiling():  # The registry can't be traced. The name is checked when an op runs.
+        return pinned_to(name.strip().lower())
     return pinned_to(registry.get_backend(name).name)
 
 
@@ -70,7 +76,9 @@ def choose(op: Op, args: tuple[Any, ...], pinned: str | None) -> tuple[Route | N
             plan = plans[backend] = plan_route(op, backend, device_type, dtypes, bool(pinned))
         if isinstance(plan, str):
             refusals[backend.name] = plan
-        elif plan.kernel.unsupported and (reason := plan.kernel.unsupported(*args)):
+        elif (plan.kernel.unsupported and (reason := plan.kernel.unsupported(*args))) or (
+            not op.tensors and (reason := _untaken_dtype(plan.kernel, args[0]))
+        ):
             refusals[backend.name] = reason
         elif backend.name == registry.REFERENCE and not pinned and _policy == "error":
             refusals[backend.name] = "the fallback policy is 'error'"
@@ -80,6 +88,15 @@ def choose(op: Op, args: tuple[Any, ...], pinned: str | None) -> tuple[Route | N
         others = (backend.name for backend in registry.list_backends() if backend.name != pinned)
         refusals.update(dict.fromkeys(others, f"not tried, because {pinned!r} is pinned"))
     return None, refusals
+
+
+def _untaken_dtype(kernel: Kernel, tensors: Any) -> str | None:
+    """Refuse for an op that takes a list of tensors and converts none of them, such as `scatter`."""
+    if kernel.dtypes is not None and isinstance(tensors, list):
+        for tensor in tensors:
+            if tensor.dtype not in kernel.dtypes:
+                return f"takes {', '.join(map(dtype_name, kernel.dtypes))}, got {dtype_name(tensor.dtype)}"
+    return None
 
 
 def select(op: Op, args: tuple[Any, ...], pinned: str | None) -> Route:

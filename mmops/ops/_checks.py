@@ -66,7 +66,9 @@ def as_int(name: str, value: Any, low: int | None = None, high: int | None = Non
 
 def as_float(name: str, value: Any, low: float | None = None, high: float | None = None) -> float:
     """Return a finite number in low..high as a float."""
-    if type(value) is not float:
+    if type(value) is int:
+        value = float(value)
+    elif type(value) is not float:
         number = _as_scalar(value)
         if not isinstance(number, numbers.Real):
             raise TypeError(f"{name} must be a number, got {value!r}")
@@ -88,9 +90,9 @@ def as_bool(name: str, value: Any) -> bool:
 
 def as_pair(name: str, value: Any, low: int | None = None, high: int | None = None) -> tuple[int, int]:
     """Return an int, or a sequence of two, as (height, width)."""
-    if type(value) is not tuple and isinstance(value, np.ndarray | Tensor):
+    if type(value) is not tuple and isinstance(value, (np.ndarray, Tensor)):
         value = value.tolist()
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, (tuple, list)):
         size = as_int(name, value, low, high)
         return size, size
     if len(value) != 2:
@@ -108,5 +110,6 @@ def as_choice(name: str, value: Any, choices: Sequence[str]) -> str:
 
 
 def _as_scalar(value: Any) -> Any:
-    is_scalar = isinstance(value, np.generic | np.ndarray | Tensor) and math.prod(value.shape) == 1
+    # Tuples here and above, since `torch.compile` can't trace a union of these types.
+    is_scalar = isinstance(value, (np.generic, np.ndarray, Tensor)) and math.prod(value.shape) == 1
     return value.item() if is_scalar else value
