@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from mmops import layout, ops, parallel
+from mmops import layout, onnx, ops, parallel  # noqa: F401 (`onnx` hooks into the exporter)
 from mmops._core.arguments import Output, coordinate, feature, index
 from mmops._core.backend import Backend, Kernel
 from mmops._core.convert import convert

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 _Key = torch._C.DispatchKey
 AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS", "AutocastPrivateUse1")
@@ -16,6 +17,19 @@ AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS", "A
 def is_traced(tensor: torch.Tensor) -> bool:
     """Tell whether a tensor only stands for one, as under `torch.compile` and `torch.export`."""
     return type(tensor) is not torch.Tensor and is_fake(tensor)
+
+
+def decompose_while(is_on: Callable[[], bool], overload: Any, replacement: Callable[..., Any]) -> None:
+    """Whenever `is_on`, trace `replacement` in the place of an op. Eager calls never come this way."""
+
+    def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not is_on():
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        with mode:
+            return replacement(*args)
+
+    # Every graph is made functional before it is exported, also one that was traced and saved earlier.
+    torch.library.register_torch_dispatch(overload, FunctionalTensorMode, rule)
 
 
 def below_autograd() -> Any:
