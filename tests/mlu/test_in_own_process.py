@@ -15,11 +15,13 @@ ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(hasattr(torch, "mlu"), reason="this process has an MLU already")
 
 
-def test_every_test_that_takes_a_device_passes_on_the_mlu():
+def test_every_test_that_takes_a_device_passes_on_the_mlu(pytestconfig):
     backends = ["--mmops-backend", "mlu", "--mmops-backend", "reference"]
     # The conformance cases and the tests with the `device` fixture have the device in their ids.
     command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--mmops-simulate-mlu", *backends]
-    command += ["-k", "mlu:1 or simulated"]
+    # An op that the MLU has no kernel for is meant to fall back.
+    filters = [*pytestconfig.getini("filterwarnings"), "ignore:(?s).*mlu. has no:mmops.FallbackWarning"]
+    command += ["-k", "mlu:1 or simulated", "-o", "filterwarnings=" + "\n".join(filters)]
     run = subprocess.run([sys.executable, *command], cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-20_000:] + run.stderr[-4_000:]
     table = run.stdout.partition("Backend 'mlu' on mlu:1")[2].partition("Backend 'reference' on mlu:1")[0]
