@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from mmops.backends.cpu import _memory, _polygons, _threads, backend
 from mmops.backends.cpu._jit import kernel, step
 from mmops.backends.cpu._memory import Array, flat
 from mmops.backends.cpu._polygons import SCRATCH, bounds_of, lane_bits, lowest_bit, overlaps
-from mmops.backends.cpu._scratch import indices, scratch
+from mmops.backends.cpu._scratch import clear, indices, scratch
 from mmops.backends.cpu._simd import LANES, load_first
 from mmops.backends.cpu._threads import take
 
@@ -29,8 +27,7 @@ _WORK_PER_PAIR = 20
 
 def box_iou(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool = True) -> Tensor:
     (rows, fields), columns = bboxes1.shape, 1 if aligned else bboxes2.shape[0]
-    # NumPy does not clear a second time the pages that the system hands over cleared.
-    result = np.zeros(rows * columns, flat(bboxes1).dtype)
+    result = _memory.empty([rows] if aligned else [rows, columns], bboxes1.dtype)
 
     def block(boxes: Tensor, start: int) -> tuple[Array, Array]:
         return _polygons.prepare(flat(boxes)[start * fields : (start + BLOCK) * fields], fields, clockwise)
@@ -39,9 +36,9 @@ def box_iou(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwis
     for row in range(0, rows, BLOCK):
         first = block(bboxes1, row)
         for column in range(0, columns, BLOCK):
-            part, second = result[row * columns + column :], block(bboxes2, row if aligned else column)
+            part, second = flat(result)[row * columns + column :], block(bboxes2, row if aligned else column)
             _threads.run(_compare, threads, part, columns, first, second, fields, mode == "iof", aligned)
-    return torch.from_numpy(result if aligned else result.reshape(rows, columns))
+    return result
 
 
 backend.kernel("box_iou_rotated", dtypes=_memory.WIDE_DTYPES)(box_iou)
@@ -83,6 +80,7 @@ def _compare(
         top, left = tile // across * height, tile % across * _COLUMNS_PER_TASK
         bottom, right, count = min(top + height, rows), min(left + _COLUMNS_PER_TASK, columns), 0
         for row in range(top, bottom):
+            clear(result[row * stride + left : row * stride + right])
             shift = row if aligned else 0
             count = _queue_near(
                 pairs, count, row, bounds_of(first[1], row), second[1], left + shift, right + shift

@@ -10,13 +10,13 @@ from mmops.backends.reference._pooling import sample_clamped
 
 
 class _Side(NamedTuple):
-    """Along one side of each bin: `count` samples from number `first` of `grid` can touch the map."""
+    """Along one side of each bin: `near` samples from number `first` of `grid` can touch the map."""
 
     start: Tensor
     size: Tensor
     grid: Tensor
     first: Tensor
-    count: Tensor
+    near: Tensor
 
     def position(self, bins: Tensor, sample: Tensor) -> Tensor:
         return self.start[bins] + (self.first[bins] + sample + 0.5) * self.size[bins] / self.grid[bins]
@@ -49,7 +49,7 @@ def roi_align_rotated(
     down, across = sides
 
     pixels = input.permute(0, 2, 3, 1).reshape(-1, channels).to(summed_dtype(input))
-    counts = down.count * across.count
+    counts = down.near * across.near
     ends = counts.cumsum(0)
 
     def summed(pixels: Tensor, part: slice, first_bin: int, last_bin: int) -> Tensor:
@@ -58,8 +58,8 @@ def roi_align_rotated(
         bins = torch.searchsorted(ends, sample, right=True)
         roi, sample = bins // (shape[1] * shape[2]), sample - (ends[bins] - counts[bins])
         v, u = (
-            down.position(bins, sample // across.count[bins]),
-            across.position(bins, sample % across.count[bins]),
+            down.position(bins, sample // across.near[bins]),
+            across.position(bins, sample % across.near[bins]),
         )
         y, x = v * cos[roi] - u * sin[roi] + cy[roi], v * sin[roi] + u * cos[roi] + cx[roi]
         values = sample_clamped(pixels, image[roi].long() * (height * width), y, x, (height, width))
