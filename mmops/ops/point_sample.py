@@ -35,12 +35,14 @@ def point_sample(input: Tensor, points: Tensor, align_corners: bool = False, **k
         "points", points, (input.shape[0], *(("rows", "columns") if is_grid else ("P",)), 2), beside=input
     )
     dtype = _wide_dtype(input, points)
-    grid = (points if is_grid else points.unsqueeze(2)).to(dtype) * 2 - 1
-    # What grid_sample makes of NaN depends on the device and the mode, so it is never given one.
-    finite = grid.isfinite().all(dim=3, keepdim=True)
+    grid = (points if is_grid else points.unsqueeze(2)).to(dtype)
+    # What grid_sample makes of NaN depends on the device and the mode. So it gets a point outside the map
+    # instead, and the NaN is added to its result.
+    zero_or_nan = torch.add(*grid.detach().unbind(3)).mul_(0)
+    grid = (grid * 2).sub_(1).nan_to_num_(-3, -3, -3)
     align_corners = as_bool("align_corners", align_corners)
-    samples = F.grid_sample(input.to(dtype), grid.where(finite, -3.0), align_corners=align_corners, **kwargs)
-    samples = samples.add_(torch.where(finite.movedim(3, 1), 0.0, torch.nan)).to(input.dtype)
+    samples = F.grid_sample(input.to(dtype), grid, align_corners=align_corners, **kwargs)
+    samples = samples.add_(zero_or_nan.unsqueeze(1)).to(input.dtype)
     return samples if is_grid else samples.squeeze(3)
 
 
