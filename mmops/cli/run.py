@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -31,6 +32,7 @@ def run(options: argparse.Namespace) -> int:
     environment = {**os.environ, "PYTHONPATH": python_path()}
     if os.name == "nt":  # There, exec returns to the shell while the program still runs.
         return subprocess.call(command, env=environment)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a shell script would inherit that.
     # A fresh interpreter under the same process id gets argv, signals and the exit status as `python` would.
     os.execve(command[0], command, environment)
 
