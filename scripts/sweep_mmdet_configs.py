@@ -3,14 +3,16 @@
     python -m scripts.sweep_mmdet_configs results.jsonl
 
 Each result is appended to the file at once, and a second run goes on where the first stopped. Configs with
-the same model are stepped once. Some need one of lap, motmetrics, mmpretrain, timm, fairscale and
-transformers; without it they are counted apart. Nothing is downloaded: BERT is a random one of one layer.
+the same model are stepped once. Some need one of lap, motmetrics, mmpretrain, timm, fairscale, scikit-learn,
+transformers and Detectron2; without it they are counted apart. Nothing is downloaded: BERT is a random one of
+one layer.
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
+import gc
 import hashlib
 import importlib.util
 import json
@@ -34,28 +36,32 @@ _CLASSES = ("cat", "dog")
 _MMOPS = str(Path(mmops.__file__).parent)
 
 
-def step(model: torch.nn.Module, size: int) -> None:
+def can_train(config: Any) -> bool:
+    """Zero-shot configs set up no loss, and a SORT tracker's parts are trained from their own configs."""
+    if config["type"] == "GLIP":
+        return "loss_bbox" in config["bbox_head"]
+    if config["type"] == "GroundingDINO":
+        return config.get("train_cfg") is not None
+    return config["type"] not in ("DeepSORT", "StrongSORT")
+
+
+def batches(model: torch.nn.Module, size: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a batch to train on and one to predict."""
     kinds = {kind.__name__ for kind in type(model).__mro__}
     if "BaseMOTModel" in kinds:
-        if kinds & {"ByteTrack", "OCSORT"}:
-            models.train_step(model, models.images(2, size, size))
-        elif "DeepSORT" not in kinds:  # It has no loss: its parts are trained from their own configs.
-            models.train_step(model, models.video(2, size, size))
-        models.predict(model, models.video(2, size, size))
-        return
-    train, test = models.images(2, size, size), models.images(1, size, size)
+        train = models.images if kinds & {"ByteTrack", "OCSORT"} else models.video
+        return train(2, size, size), models.video(2, size, size)
     if "BaseReID" in kinds:
-        train, test = models.people(size, size), models.people(size, size)
-    if "FastRCNN" in kinds:
-        for sample in (*train["data_samples"], *test["data_samples"]):
-            sample.proposals = sample.gt_instances.new(bboxes=sample.gt_instances.bboxes + 1)
+        return models.people(size, size), models.people(size, size)
+    train, test = models.images(2, size, size), models.images(1, size, size)
     for sample in (*train["data_samples"], *test["data_samples"]):
         sample.set_metainfo({"text": _CLASSES, "custom_entities": True, "dataset_mode": "OD"})
+        if "FastRCNN" in kinds:
+            sample.proposals = sample.gt_instances.new(bboxes=sample.gt_instances.bboxes + 1)
     if "SemiBaseDetector" in kinds:
         branches = {name: models.images(1, size, size) for name in ("sup", "unsup_teacher", "unsup_student")}
         train = {key: {name: batch[key] for name, batch in branches.items()} for key in train}
-    models.train_step(model, train)
-    models.predict(model, test)
+    return train, test
 
 
 def write_bert(folder: Path) -> None:
@@ -77,14 +83,17 @@ def try_model(config: Any) -> dict[str, Any]:
     # SAConv2d reflects two pixels at the border, here as in mmcv, which the smallest image does not leave it.
     for size in _SIZES[1:] if "'SAC'" in repr(config) else _SIZES:
         try:
-            step(model, size)
+            train, test = batches(model, size)
+            if can_train(config):
+                models.train_step(model, train)
+            models.predict(model, test)
         except Exception as error:
             result = _failure(error)
             # A larger image must not hide a fault of mmops, and cannot supply a missing attribute.
             if result["status"] != "failed" or isinstance(error, AttributeError):
                 break
         else:
-            return {"status": "passed", "size": size}
+            return {"status": "passed", "size": size, "trained": can_train(config)}
     return result
 
 
@@ -113,6 +122,7 @@ def try_config(name: str, by_model: dict[str, dict[str, Any]]) -> dict[str, Any]
         start = time.process_time()
         by_model[digest] = {**try_model(model), "model": digest}
         by_model[digest]["seconds"] = round(time.process_time() - start, 1)
+        gc.collect()  # Models hold cycles, and gigabytes can pile up between automatic collections.
     return by_model[digest]
 
 
@@ -138,6 +148,7 @@ def main() -> int:
         os.chdir(folder)
         if importlib.util.find_spec("transformers"):
             write_bert(Path("bert-base-uncased"))
+        gc.freeze()
         for name in track([name for name in names if name not in results], "Configs", transient=True):
             results[name] = {**try_config(name, by_model), "config": name}
             print(json.dumps(results[name]), file=file, flush=True)
