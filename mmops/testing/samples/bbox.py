@@ -15,6 +15,7 @@ def samples(make: Make) -> Iterator[Sample]:
         yield Sample(mode, (first, second, mode))
         yield Sample(f"{mode}, offset", (second, first, mode, False, 1))
         yield Sample(f"{mode}, aligned", (first, second[:19], mode, True, 1))
+    yield Sample("many columns", (first[:2], crowd(make, 2100)[0]))
     yield Sample("two dtypes", (first, make.coordinate(second.cpu(), torch.float32)))
 
     def known(name: str, a: Any, b: Any, expected: Any, *options: Any) -> Sample:

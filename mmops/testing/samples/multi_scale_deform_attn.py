@@ -43,7 +43,7 @@ def samples(make: Make) -> Iterator[Sample]:
     yield Sample("two levels", call)
     lone: dict[str, Any] = {"images": 1, "heads": 1}
     yield Sample("over the border", _call(make, queries=29, points=2, margin=0.4, **lone))
-    yield Sample("many channels", _call(make, channels=147, queries=5, margin=0.1, **lone))
+    yield Sample("many channels", _call(make, channels=147, heads=1, margin=0.1))
     yield Sample("many points", _call(make, points=9, margin=0.1, **lone))
     yield Sample("thin and empty levels", _call(make, ((1, 1), (0, 3), (1, 3), (2, 1)), margin=0.5, **lone))
     yield Sample("int32 levels", (value, shapes.int(), starts.int(), *call[3:]), same_as="two levels")
