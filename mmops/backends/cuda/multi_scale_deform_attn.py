@@ -40,8 +40,8 @@ def multi_scale_deform_attn_backward(
     needs_grad: tuple[bool, ...],
     exact: bool,
 ) -> list[Tensor | None]:
-    # Exact sums take twice the registers.
-    programs, slices, sizes = _tiling(value, weights, _TILE // 2 if exact else _TILE)
+    # Exact sums are added one by one, and take many registers.
+    programs, slices, sizes = _tiling(value, weights, _TILE // 4 if exact else _TILE)
     sums = None
     if needs_grad[0]:
         terms = weights.numel() // (len(value) * value.shape[2])
