@@ -34,7 +34,7 @@ from mmops.backends.cpu._simd import (
 from mmops.backends.cpu._threads import take
 
 _BLOCK = 1024
-_TASK = 32 * _BLOCK
+_TASKS = 64
 _WORK_PER_ELEMENT = 20
 # Past this a sigmoid is exactly 0 or 1. Clamping there keeps 0 * inf out of the formulas.
 _SATURATED = 1000.0
@@ -45,7 +45,7 @@ def sigmoid_focal_loss(
     input: Tensor, target: Tensor, weight: Tensor | None, gamma: float, alpha: float, reduction: str
 ) -> Tensor:
     output = _memory.empty(input.shape if reduction == "none" else (0,), input.dtype)
-    sums = np.empty(-(-input.numel() // _TASK))
+    sums = np.zeros(_TASKS)
     scale = 1 / len(input) if reduction == "mean" else 1.0
     _run(_losses, input, target, weight, gamma, alpha, 1.0, flat(output), sums)
     return (
@@ -85,6 +85,13 @@ def _run(
         by_label[:-1] *= flat(weight)
     threads = _threads.thread_count(_WORK_PER_ELEMENT * input.numel())
     _threads.run(function, threads, flat(input), flat(target), by_label, gamma, alpha, *arrays)
+
+
+@step
+def _span(task: int, count: int) -> tuple[int, int]:
+    """Tasks are long, since two threads that meet on a fresh huge page each wait for it to be cleared."""
+    length = (count // (_TASKS * _BLOCK) + 1) * _BLOCK
+    return task * length, min((task + 1) * length, count)
 
 
 @step
@@ -129,9 +136,10 @@ def _losses(
     """Fill `output`, unless it is empty, and `sums` with a sum for each task."""
     signs, factors = scratch(input, _BLOCK + LANES), scratch(input, _BLOCK + LANES)
     task = take(queue)
-    while task < len(sums):
+    while task < _TASKS:
         total = 0.0
-        for start in range(task * _TASK, min((task + 1) * _TASK, len(input)), _BLOCK):
+        begin, end = _span(task, len(input))
+        for start in range(begin, end, _BLOCK):
             count, partial = min(len(input) - start, _BLOCK), splat(input, 0)
             _lay_out(signs, factors, start, count, target, by_label, alpha)
             for at in range(0, count, LANES):
@@ -160,8 +168,9 @@ def _gradients(
     """An empty `upstream` stands for ones."""
     signs, factors = scratch(input, _BLOCK + LANES), scratch(input, _BLOCK + LANES)
     task = take(queue)
-    while task * _TASK < len(input):
-        for start in range(task * _TASK, min((task + 1) * _TASK, len(input)), _BLOCK):
+    while task < _TASKS:
+        begin, end = _span(task, len(input))
+        for start in range(begin, end, _BLOCK):
             count = min(len(input) - start, _BLOCK)
             _lay_out(signs, factors, start, count, target, by_label, alpha)
             for at in range(0, count, LANES):
