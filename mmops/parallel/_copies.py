@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ class _ScatterOp(_CopyOp):
         if not isinstance(copies, list | tuple) or len(copies) != len(tensors):
             got = len(copies) if isinstance(copies, list | tuple) else type(copies).__name__
             raise _wrong_result(route, f"a list of {len(tensors)} tensors", got)
+        if all(map(operator.is_, copies, given)) and _are_on(tensors, device):
+            return tensors
         results = []
         for tensor, detached, copy in zip(tensors, given, copies, strict=True):
             if copy is detached and tensor.device == device:
@@ -81,6 +84,12 @@ class _Copied(torch.autograd.Function):
             parts = grad.split([shape[ctx.dim] for shape, _ in ctx.sources], ctx.dim)
         wanted = zip(parts, ctx.sources, ctx.needs_input_grad[2:], strict=True)
         return None, None, *(part.to(device) if need else None for part, (_, device), need in wanted)
+
+
+def _are_on(tensors: list[Tensor], device: torch.device) -> bool:
+    if device.type == "cpu":  # Reading `device` makes an object for each tensor.
+        return all(map(operator.attrgetter("is_cpu"), tensors))
+    return all(each.device == device for each in tensors)
 
 
 def _with_gradient(result: Tensor, sources: list[Tensor], dim: int) -> Tensor:

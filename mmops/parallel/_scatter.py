@@ -18,6 +18,7 @@ from mmops.ops._checks import as_int
 from mmops.parallel._containers import (
     BATCH,
     DATA_CONTAINER,
+    DICT,
     ELEMENT,
     LIST,
     SEQUENCES,
@@ -95,7 +96,7 @@ def scatter_named(
     With `apart`, only the first replica may get views. Autograd counts the changes to all views of a tensor
     together, so a replica that changed its own in place would spoil another's backward.
     """
-    planner = _Planner(len(devices), dim, None)
+    planner = _Planner(len(devices), dim, [])
     plans = [planner.plan(value, name, None) for name, value in values.items()]
     if planner.collated and planner.collated != _chunk_sizes(sum(planner.collated), len(devices)):
         # A short last batch: `collate` filled the first devices, and the plain tensors must follow suit.
@@ -117,15 +118,19 @@ def _chunk_sizes(rows: int, chunks: int) -> list[int]:
     return [min(size, rows - start) for start in range(0, rows, size)]
 
 
+def _bounds(sizes: list[int]) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise(itertools.accumulate(sizes, initial=0))
+
+
 class _Planner:
     """One walk. Where a method takes `replica`, None splits the object, and a number sends it there whole."""
 
-    def __init__(self, devices: int, dim: int, sizes: list[int] | None) -> None:
-        self.devices, self.dim, self.sizes = devices, dim, sizes
-        self.sized_rows = sum(sizes) if sizes else None
+    def __init__(self, devices: int, dim: int, preset: list[int]) -> None:
+        self.devices, self.dim, self.preset = devices, dim, preset
         self.outboxes: list[list[Tensor]] = [[] for _ in range(devices)]
         self.collated: list[int] | None = None
         self._first_with_count: dict[int, Path] = {}
+        self._sizes: dict[int, list[int]] = {}
         self._open: set[int] = set()
 
     def replicas_needed(self) -> int:
@@ -149,27 +154,33 @@ class _Planner:
         if replica is not None:
             self.outboxes[replica].append(tensor)
         else:
-            for outbox, chunk in zip(self.outboxes, self._slices(tensor, path, dim), strict=False):
-                outbox.append(chunk)
+            for at, chunk in enumerate(self._slices(tensor, path, dim)):
+                self.outboxes[at].append(chunk)
         return _NEXT_COPY
 
     def _slices(self, tensor: Tensor, path: Path, dim: int) -> Sequence[Tensor]:
         shape = tensor.shape
-        if shape and not -len(shape) <= dim < len(shape):
-            raise ValueError(f"{spell(path)} must have a dim {dim} to split, got shape {tuple(shape)}")
-        if self.devices == 1 or not shape or not shape[dim]:
+        try:
+            rows = shape[dim] if shape else 0
+        except IndexError:
+            raise ValueError(
+                f"{spell(path)} must have a dim {dim} to split, got shape {tuple(shape)}"
+            ) from None
+        if self.devices == 1 or not rows:
             return [tensor] * self.devices
         if tensor.layout is not torch.strided:
             raise TypeError(f"{spell(path)} must be a dense tensor to be split, got {tensor.layout}")
-        if shape[dim] == self.sized_rows:
-            slices = tensor.split(self.sizes, dim)
-        else:
-            slices = tensor.chunk(self.devices, dim)
-        self._first_with_count.setdefault(len(slices), path)
+        sizes = self._sizes.get(rows) or self._share_out(rows, path)
         if tensor.requires_grad:  # Autograd forbids changing in place one of several views made at once.
-            starts = itertools.accumulate((each.shape[dim] for each in slices), initial=0)
-            return [tensor.narrow(dim, start, end - start) for start, end in itertools.pairwise(starts)]
-        return slices
+            return [tensor.narrow(dim, start, end - start) for start, end in _bounds(sizes)]
+        return tensor.split_with_sizes(sizes, dim)  # It is quicker than `chunk`.
+
+    def _share_out(self, rows: int, path: Path) -> list[int]:
+        """Decide how many of so many rows each replica gets."""
+        follows = self.preset and rows == sum(self.preset)
+        sizes = self._sizes[rows] = self.preset if follows else _chunk_sizes(rows, self.devices)
+        self._first_with_count.setdefault(len(sizes), path)
+        return sizes
 
     def _container(self, kind: Kind, container: Any, path: Path, replica: int | None) -> Plan:
         identity = id(container)
@@ -178,9 +189,7 @@ class _Planner:
         self._open.add(identity)
         if kind is DATA_CONTAINER:
             plan = self._data_container(container, path, replica)
-        elif replica is None and (
-            is_sample_list(container) if kind in SEQUENCES else kind is BATCH or is_instances(kind, container)
-        ):
+        elif replica is None and kind is not DICT and _holds_samples(kind, container):
             plan = self._samples(container, path)
         else:
             changes, dim = {}, batch_axis(container, self.dim) if kind is TAGGED else self.dim
@@ -199,14 +208,8 @@ class _Planner:
     def _samples(self, samples: Any, path: Path) -> Plan:
         """Deal out what can be sliced like a list. Each sample stays whole."""
         count = len(samples)
-        sizes = self.sizes if self.sizes and count == self.sized_rows else _chunk_sizes(count, self.devices)
-        if sizes:
-            self._first_with_count.setdefault(len(sizes), path)
-        if len(sizes) > 1:
-            bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-            chunks = [_slice(samples, start, end) for start, end in bounds]
-        else:
-            chunks = [_slice(samples, 0, count)] * (len(sizes) or self.devices)
+        sizes = self._share_out(count, path) if count else [0] * self.devices
+        chunks = [_slice(samples, start, end) for start, end in _bounds(sizes)]
         return [self.plan(chunk, path, replica) for replica, chunk in enumerate(chunks)]
 
     def _data_container(self, container: DataContainer, path: Path, replica: int | None) -> Plan:
@@ -228,6 +231,10 @@ class _Planner:
         if container.cpu_only:
             return [(None, chunk, None) for chunk in data]
         return [self.plan(chunk, (path, LIST, at), at) for at, chunk in enumerate(data)]
+
+
+def _holds_samples(kind: Kind, container: Any) -> bool:
+    return is_sample_list(container) if kind in SEQUENCES else kind is BATCH or is_instances(kind, container)
 
 
 def _slice(samples: Any, start: int, end: int) -> Any:

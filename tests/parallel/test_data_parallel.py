@@ -24,8 +24,7 @@ class Detector(nn.Module):
         self.stem = nn.Conv2d(3, 4, 1)
         self.pool = DeformRoIPoolPack(2, 4, deform_fc_channels=8)
         nn.init.normal_(self.pool.offset_fc[4].weight)
-        self.first, self.tied = nn.Linear(16, 16), nn.Linear(16, 16, bias=False)
-        self.tied.weight = self.first.weight
+        self.first = self.tied = nn.Linear(16, 16)
 
     def forward(self, img, boxes):
         rois = torch.cat([nn.functional.pad(each, (1, 0), value=at) for at, each in enumerate(boxes)])
@@ -139,7 +138,7 @@ def test_buffers_follow_the_first_replica():
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: nn.GRU(3, 2),
+        lambda: nn.RNN(3, 2),
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)),
         lambda: torch.jit.script(nn.Sequential(nn.Linear(3, 2), nn.ReLU())),
         lambda: nn.LazyLinear(2),
