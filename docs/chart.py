@@ -17,7 +17,7 @@ HEADLINES = {
     "modulated_deform_conv2d/train": "DCNv2, training",
     "multi_scale_deform_attn/forward": "Deformable attention",
     "sigmoid_focal_loss/train": "Focal loss, training",
-    "box_iou_rotated/1000x1000": "Rotated IoU",
+    "box_iou_rotated/1000": "Rotated IoU",
 }
 
 

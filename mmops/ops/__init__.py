@@ -1,14 +1,106 @@
-"""The operators, under mmcv's names."""
+"""The operators, under mmcv's names and in its submodules."""
 
-import importlib
-import pkgutil
+from mmops.ops.bbox import bbox_overlaps
+from mmops.ops.box_iou_quadri import box_iou_quadri
+from mmops.ops.box_iou_rotated import box_iou_rotated
+from mmops.ops.carafe import CARAFE, CARAFENaive, CARAFEPack, carafe, carafe_naive
+from mmops.ops.cc_attention import CrissCrossAttention
+from mmops.ops.convert_color import convert_color
+from mmops.ops.corner_pool import CornerPool
+from mmops.ops.deform_conv import DeformConv2d, DeformConv2dPack, deform_conv2d
+from mmops.ops.deform_roi_pool import (
+    DeformRoIPool,
+    DeformRoIPoolPack,
+    ModulatedDeformRoIPoolPack,
+    deform_roi_pool,
+)
+from mmops.ops.diff_iou_rotated import diff_iou_rotated_2d, diff_iou_rotated_3d
+from mmops.ops.flip import flip
+from mmops.ops.focal_loss import SigmoidFocalLoss, SoftmaxFocalLoss, sigmoid_focal_loss, softmax_focal_loss
+from mmops.ops.masked_conv import MaskedConv2d, masked_conv2d
+from mmops.ops.merge_cells import BaseMergeCell, ConcatCell, GlobalPoolingCell, SumCell
+from mmops.ops.modulated_deform_conv import (
+    ModulatedDeformConv2d,
+    ModulatedDeformConv2dPack,
+    modulated_deform_conv2d,
+)
+from mmops.ops.multi_scale_deform_attn import (
+    MultiScaleDeformableAttention,
+    MultiScaleDeformableAttnFunction,
+    multi_scale_deformable_attn_pytorch,
+)
+from mmops.ops.nms import batched_nms, nms
+from mmops.ops.nms_match import nms_match
+from mmops.ops.nms_rotated import nms_quadri, nms_rotated
+from mmops.ops.point_sample import SimpleRoIAlign, point_sample, rel_roi_point_to_rel_img_point
+from mmops.ops.psa_mask import PSAMask
+from mmops.ops.python_function import python_function
+from mmops.ops.roi_align import RoIAlign, roi_align
+from mmops.ops.roi_align_rotated import RoIAlignRotated, roi_align_rotated
+from mmops.ops.roi_pool import RoIPool, roi_pool
+from mmops.ops.saconv import SAConv2d
+from mmops.ops.soft_nms import soft_nms
+from mmops.ops.ssd_random_crop import ssd_random_crop
+from mmops.ops.sync_bn import SyncBatchNorm
+from mmops.ops.transpose import transpose
 
-__all__: list[str] = []
-_modules = [
-    importlib.import_module(f"{__name__}.{module.name}")
-    for module in pkgutil.iter_modules(__path__)
-    if not module.name.startswith("_")
+__all__ = [
+    "CARAFE",
+    "BaseMergeCell",
+    "CARAFENaive",
+    "CARAFEPack",
+    "ConcatCell",
+    "CornerPool",
+    "CrissCrossAttention",
+    "DeformConv2d",
+    "DeformConv2dPack",
+    "DeformRoIPool",
+    "DeformRoIPoolPack",
+    "GlobalPoolingCell",
+    "MaskedConv2d",
+    "ModulatedDeformConv2d",
+    "ModulatedDeformConv2dPack",
+    "ModulatedDeformRoIPoolPack",
+    "MultiScaleDeformableAttention",
+    "MultiScaleDeformableAttnFunction",
+    "PSAMask",
+    "RoIAlign",
+    "RoIAlignRotated",
+    "RoIPool",
+    "SAConv2d",
+    "SigmoidFocalLoss",
+    "SimpleRoIAlign",
+    "SoftmaxFocalLoss",
+    "SumCell",
+    "SyncBatchNorm",
+    "batched_nms",
+    "bbox_overlaps",
+    "box_iou_quadri",
+    "box_iou_rotated",
+    "carafe",
+    "carafe_naive",
+    "convert_color",
+    "deform_conv2d",
+    "deform_roi_pool",
+    "diff_iou_rotated_2d",
+    "diff_iou_rotated_3d",
+    "flip",
+    "masked_conv2d",
+    "modulated_deform_conv2d",
+    "multi_scale_deformable_attn_pytorch",
+    "nms",
+    "nms_match",
+    "nms_quadri",
+    "nms_rotated",
+    "point_sample",
+    "python_function",
+    "rel_roi_point_to_rel_img_point",
+    "roi_align",
+    "roi_align_rotated",
+    "roi_pool",
+    "sigmoid_focal_loss",
+    "soft_nms",
+    "softmax_focal_loss",
+    "ssd_random_crop",
+    "transpose",
 ]
-for _module in _modules:
-    __all__ += _module.__all__
-    globals().update({name: getattr(_module, name) for name in _module.__all__})
