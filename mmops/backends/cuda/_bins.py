@@ -70,7 +70,7 @@ class Axis(NamedTuple):
     size: tl.tensor
     grid: tl.tensor
     first: tl.tensor
-    count: tl.tensor  # type: ignore[assignment]
+    count: tl.tensor
 
 
 @triton.jit
