@@ -57,6 +57,8 @@ def _replace_in_list(container: Any, changes: dict[int, Any]) -> list[Any]:
 
 def _replace_in_tuple(container: Any, changes: dict[int, Any]) -> Any:
     items, cls = _replace_in_list(container, changes), type(container)
+    if cls is tuple:
+        return tuple(items)
     if not hasattr(container, "__dict__"):
         return cls._make(items) if hasattr(cls, "_make") else cls(items)
     clone = tuple.__new__(cls, items)  # A subclass's own constructor may take anything.

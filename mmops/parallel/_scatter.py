@@ -42,9 +42,8 @@ from mmops.parallel._devices import Devices, as_devices
 #   (None, object, None)            the object itself
 #   (kind, container, {key: plan})  a copy of the container with those items replaced
 #   [plan, ...]                     a plan for each replica
-#   _NEXT_COPY                      the next of the tensors that were sent to the replica's device
+#   a number                        an index into the replica's `outbox`, once that is copied
 Plan = Any
-_NEXT_COPY = object()
 # For an object in a data element that moves itself, such as MMDetection's boxes: (_MOVES, object, None).
 _MOVES = object()
 
@@ -104,12 +103,11 @@ def scatter_named(
         plans = [planner.plan(value, name, None) for name, value in values.items()]
     parts = []
     for replica in range(planner.replicas_needed()):
-        device, outbox = devices[replica], planner.outboxes[replica]
+        device, outbox = devices[replica], planner.outbox(replica)
         moved = scatter_op(outbox, device)
         if apart and replica:
             moved = [new.clone() if new is old else new for new, old in zip(moved, outbox, strict=True)]
-        copies = iter(moved)
-        parts.append([_build(plan, replica, copies, device) for plan in plans])
+        parts.append([_build(plan, replica, moved, device) for plan in plans])
     return parts
 
 
@@ -127,7 +125,8 @@ class _Planner:
 
     def __init__(self, devices: int, dim: int, preset: list[int]) -> None:
         self.devices, self.dim, self.preset = devices, dim, preset
-        self.outboxes: list[list[Tensor]] = [[] for _ in range(devices)]
+        self._sliced: list[Sequence[Tensor]] = []
+        self._whole: list[list[Tensor]] = [[] for _ in range(devices)]
         self.collated: list[int] | None = None
         self._first_with_count: dict[int, Path] = {}
         self._sizes: dict[int, list[int]] = {}
@@ -142,6 +141,10 @@ class _Planner:
             )
         return next(iter(self._first_with_count), self.devices)
 
+    def outbox(self, replica: int) -> list[Tensor]:
+        """Return a replica's tensors: slices are counted from the start, and whole tensors from the end."""
+        return [slices[replica] for slices in self._sliced] + self._whole[replica][::-1]
+
     def plan(self, value: Any, path: Path, replica: int | None) -> Plan:
         kind = kind_of(type(value))
         if kind is None:
@@ -151,12 +154,11 @@ class _Planner:
         return self._container(kind, value, path, replica)
 
     def _tensor(self, tensor: Tensor, path: Path, replica: int | None, dim: int) -> Plan:
-        if replica is not None:
-            self.outboxes[replica].append(tensor)
-        else:
-            for at, chunk in enumerate(self._slices(tensor, path, dim)):
-                self.outboxes[at].append(chunk)
-        return _NEXT_COPY
+        if replica is None:
+            self._sliced.append(self._slices(tensor, path, dim))
+            return len(self._sliced) - 1
+        self._whole[replica].append(tensor)
+        return -len(self._whole[replica])
 
     def _slices(self, tensor: Tensor, path: Path, dim: int) -> Sequence[Tensor]:
         shape = tensor.shape
@@ -194,7 +196,7 @@ class _Planner:
         else:
             changes, dim = {}, batch_axis(container, self.dim) if kind is TAGGED else self.dim
             for key, item in kind.items(container):
-                item_kind = kind_of(type(item))
+                item_kind = TENSOR if type(item) is Tensor else kind_of(type(item))
                 if item_kind is TENSOR:
                     changes[key] = self._tensor(item, (path, kind, key), replica, dim)
                 elif item_kind is not None:
@@ -251,9 +253,9 @@ def _rows(chunk: Any) -> int:
     return len(chunk) if isinstance(chunk, list | tuple) else 0
 
 
-def _build(plan: Plan, replica: int, copies: Iterator[Tensor], device: torch.device) -> Any:
-    if plan is _NEXT_COPY:
-        return next(copies)
+def _build(plan: Plan, replica: int, copies: list[Tensor], device: torch.device) -> Any:
+    if type(plan) is int:
+        return copies[plan]
     if type(plan) is list:
         return _build(plan[replica], replica, copies, device)
     kind, value, plans = plan
@@ -261,5 +263,5 @@ def _build(plan: Plan, replica: int, copies: Iterator[Tensor], device: torch.dev
         return value if kind is None else value.to(device)
     changes = {}
     for key, each in plans.items():
-        changes[key] = next(copies) if each is _NEXT_COPY else _build(each, replica, copies, device)
+        changes[key] = copies[each] if type(each) is int else _build(each, replica, copies, device)
     return kind.replace(value, changes)

@@ -66,7 +66,7 @@ def test_the_consumer_waits_for_the_copies_and_each_is_recorded_on_it(recorded):
     boxes = DataContainer([[torch.ones(3), [torch.ones(4)]], [torch.ones(5), [torch.ones(6)]]])
     scatter({"images": torch.ones(2, 7), "boxes": boxes}, ["cuda:0", "cuda:1"])
     expected = []
-    for gpu, sizes in enumerate([(7, 3, 4), (7, 5, 6)]):
+    for gpu, sizes in enumerate([(7, 4, 3), (7, 6, 5)]):
         expected += [("create", f"copy {gpu}"), *(("copy", size, f"copy {gpu}", True) for size in sizes)]
         expected += [
             ("wait", f"main {gpu}", f"copy {gpu}"),
