@@ -49,13 +49,11 @@ def _child():
 
 def _start_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
-    import numpy as np
     import torch
 
     import mmops
     from tests.cuda import sanitizer, shortcuts
 
-    np.seterr(all="ignore")
     torch.set_num_threads(1)
     warnings.simplefilter("error", mmops.FallbackWarning)
     sanitizer.install()

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -31,7 +32,8 @@ class Launcher:
 
     def __getitem__(self, programs: int) -> Callable[..., None]:
         def launch(first: Tensor, *args: Any, **options: Any) -> None:
-            with torch.cuda.device_of(first):
+            # The interpreter computes with NumPy, which would warn of each NaN in a masked lane.
+            with torch.cuda.device_of(first), np.errstate(all="ignore"):
                 self.jitted[(programs,)](first, *args, enable_fp_fusion=False, **options)
 
         return launch
