@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterator
-from math import inf, nan
+from math import cos, inf, nan, sin
 from typing import Any
 
 import torch
@@ -35,8 +35,10 @@ def _samples(make: Make, draw: Callable[..., Tensor], form: Callable[[Tensor], T
     yield known("area past float16", [[0, 0, 300, 300, 1], [10, 10, 300, 300, 1]], [0.9, 0.8], [0], 0.5)
     yield known("IoU at the threshold", [[0, 0, 8, 8, 0], [0, 2, 8, 4, 0]], [0.9, 0.8], [0, 1], 0.5)
     yield known("chain", [[2 * n, 0, 9, 9, 0] for n in range(3)], [0.9, 0.8, 0.7], [0, 2], 0.5)
-    slanted = [[3 * n, 0, 20, 1, 0.7] for n in range(4)]
-    yield known("only bounds overlap", slanted, [0.9, 0.8, 0.7, 0.6], [0, 1, 2, 3], 0.0)
+    spokes = [[30 * cos(n / 4), 30 * sin(n / 4), 40, 1, n / 4] for n in range(24)]
+    yield known("only bounds overlap", spokes, [0.5] * 24, [*range(24)], 0.0)
+    twins = [[10 * (n % 17), 0, 8, 8 - n // 17, 0] for n in range(34)]
+    yield known("twins far apart in the list", twins, [0.5] * 34, [*range(17)], 0.8)
     lifeless = [[3, 4, 0, 0, 0], [3, 4, 6, 0, 0], *_polygons.NOT_FINITE]
     yield known(
         "no area or not finite", [*lifeless, box, box, *lifeless], [0.5] * 12, [*range(6), *range(7, 12)], 0.0
