@@ -120,7 +120,6 @@ class DeformableConvolution(nn.Module):
         self.conv_offset = nn.Conv2d(
             self.in_channels, channels, self.kernel_size, self.stride, self.padding, self.dilation
         )
-        _watch_for_parents_of_packs()
 
     def extra_repr(self) -> str:
         return (
@@ -134,30 +133,3 @@ def zero_parameters(*modules: nn.Module) -> None:
     for module in modules:
         for parameter in module.parameters():
             nn.init.zeros_(parameter)
-
-
-def _is_pack(module: nn.Module | None) -> bool:
-    return isinstance(module, DeformableConvolution) and hasattr(module, "conv_offset")
-
-
-@functools.cache
-def _watch_for_parents_of_packs() -> None:
-    """Old checkpoints have `conv2_offset.weight` for `conv2.conv_offset.weight`.
-
-    Loaders show a module only the keys under its own name, so it is the parent that has to rename them.
-    """
-
-    def adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if _is_pack(child) and not any(map(_is_pack, parent.children())):
-            parent.register_load_state_dict_pre_hook(_rename_old_keys)
-
-    nn.modules.module.register_module_module_registration_hook(adopt)
-
-
-def _rename_old_keys(parent: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    for name, child in parent.named_children():
-        if _is_pack(child) and not hasattr(parent, f"{name}_offset"):
-            for key in ("weight", "bias"):
-                old, new = f"{prefix}{name}_offset.{key}", f"{prefix}{name}.conv_offset.{key}"
-                if old in state_dict and new not in state_dict:
-                    state_dict[new] = state_dict.pop(old)

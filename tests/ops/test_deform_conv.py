@@ -1,7 +1,5 @@
-import copy
 import itertools
 import math
-import pickle
 
 import pytest
 import torch
@@ -176,21 +174,6 @@ class TestPacks:
         assert pack(4, 6, 3, deformable_groups=2).deform_groups == 2
         with pytest.raises(TypeError, match=r"multiple values .* 'deform_groups'"):
             pack(4, 6, 3, deformable_groups=2, deform_groups=4)
-
-    @pytest.mark.parametrize("clone", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-    def test_it_loads_the_keys_of_old_checkpoints(self, pack, clone):
-        model = clone(nn.Sequential(nn.ModuleDict({"conv2": pack(4, 6, 3), "conv3": pack(6, 6, 1)})))
-        state = {key: torch.randn_like(value) for key, value in model.state_dict().items()}
-        old = {key.replace(".conv_offset", "_offset"): value for key, value in state.items()}
-        model.load_state_dict(old)
-        assert_close(dict(model.state_dict()), state)
-        assert "0.conv2_offset.weight" in old
-
-    def test_a_sibling_with_the_old_name_keeps_its_keys(self, pack):
-        model = nn.ModuleDict({"conv": pack(4, 6, 3), "conv_offset": nn.Conv2d(1, 1, 1)})
-        state = {key: value + 1 for key, value in model.conv_offset.state_dict(prefix="conv_offset.").items()}
-        model.load_state_dict(state, strict=False)
-        assert_close(model.conv_offset.weight, state["conv_offset.weight"])
 
     def test_groups_that_do_not_divide_are_refused(self, pack):
         with pytest.raises(ValueError, match="groups must divide the 6 output channels, got 4"):
