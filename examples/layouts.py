@@ -1,6 +1,6 @@
 """Feed a photo through crop, flip and colour conversion in DataLoader workers into `deform_roi_pool`.
 
-    pip install "mmops[demo]"
+    pip install ".[demo]"
     python examples/layouts.py stages.png
 
 It draws a row for each sample and a column for each stage. The ops find the axes by their names.

@@ -164,6 +164,8 @@ def batched_nms(
         raise TypeError(f"nms_cfg must be a dict or None, got {type(nms_cfg).__name__}")
     options = dict(nms_cfg)
     options.pop("split_thr", None)
+    if "iou_thr" in options and "iou_threshold" not in options:  # The name in older configs.
+        options["iou_threshold"] = options.pop("iou_thr")
     kind = options.pop("type", "nms")
     kind = as_choice("nms_cfg['type']", getattr(kind, "__name__", kind), list(_TYPES))
     suppress = _TYPES["nms_rotated" if kind == "nms" and boxes.shape[1] == 5 else kind]

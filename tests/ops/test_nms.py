@@ -92,6 +92,11 @@ def test_class_agnostic_holds_past_split_thr_and_the_config_is_kept():
     assert_close(batched_nms(boxes, scores, labels, {"iou_threshold": 0.3}, class_agnostic=True), expected)
 
 
+def test_the_older_name_of_the_threshold():
+    boxes, scores = random_boxes(50, 20)
+    assert_close(batched_nms(boxes, scores, torch.zeros(50), {"iou_thr": 0.3}), nms(boxes, scores, 0.3))
+
+
 def test_boxes_of_five_columns_are_rotated():
     boxes = torch.tensor([[0, 0, 10, 2, 0], [0, 0, 10, 2, 1.57], [0, 0, 10, 2, 0.01]])
     dets, kept = batched_nms(boxes, torch.tensor([0.9, 0.8, 0.7]), torch.zeros(3), {"iou_threshold": 0.5})

@@ -92,7 +92,7 @@ def window_of(
 def _mark(
     wanted: Array, rois: Array, offset: Array, height: int, width: int, scale: float, gamma: float
 ) -> tuple[int, int]:
-    """Mark the tiles in the RoIs' windows. Return the count of marks, and the pixels of the largest window."""
+    """Mark the tiles in the RoIs' windows. Return the count of marks, and the largest window's pixels."""
     tiles, marks, largest = -(-height * width // LANES), 0, 0
     for roi in range(len(rois) // 5):
         (top, bottom), (left, right) = window_of(rois, offset, roi, height, width, scale, gamma)
