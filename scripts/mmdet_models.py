@@ -33,7 +33,7 @@ CONFIGS = PACKAGED / "configs"
 # The most that each setting of a small model may be.
 _LIMITS = {
     **dict.fromkeys(["nms_pre", "nms_post", "num", "max_num", "topk_candidates"], 16),
-    **dict.fromkeys(["max_per_img", "max_per_image"], 8),
+    **dict.fromkeys(["max_per_img", "max_per_image", "num_proposals"], 8),
     **dict.fromkeys(["num_queries", "num_dn_queries"], 20),
     "num_points": 196,
     # An untrained model is sure of nothing, and NMS must still be given boxes.

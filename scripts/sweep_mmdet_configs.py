@@ -52,7 +52,7 @@ def batches(model: torch.nn.Module, size: int) -> tuple[dict[str, Any], dict[str
         train = models.images if kinds & {"ByteTrack", "OCSORT"} else models.video
         return train(2, size, size), models.video(2, size, size)
     if "BaseReID" in kinds:
-        return models.people(size, size), models.people(size, size)
+        return models.people(256, 128), models.people(256, 128)  # Its head takes only this size.
     train, test = models.images(2, size, size), models.images(1, size, size)
     for sample in (*train["data_samples"], *test["data_samples"]):
         sample.set_metainfo({"text": _CLASSES, "custom_entities": True, "dataset_mode": "OD"})

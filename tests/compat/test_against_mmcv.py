@@ -1,6 +1,7 @@
 """Names, signatures, checkpoints and results beside those of the Python wrappers that mmcv-lite ships."""
 
 import importlib
+import inspect
 import subprocess
 import sys
 
@@ -34,7 +35,9 @@ def test_arguments_have_the_names_order_and_defaults_of_mmcv(mmcv):
     signatures = {name: found for module in mmcv["signatures"].values() for name, found in module.items()}
     # Its `apply` takes no keywords in mmcv, so only the order matters, and the detectors test that.
     del signatures["MultiScaleDeformableAttnFunction"]
-    signatures["multi_scale_deformable_attn_pytorch"][1] = ("spatial_shapes", None)
+    # This one has two names for an argument, and so defaults where mmcv has none.
+    attention = inspect.signature(mmops.ops.multi_scale_deformable_attn_pytorch)
+    assert attention.bind(**dict(signatures.pop("multi_scale_deformable_attn_pytorch")))
     shared = set(signatures) & set(mmops.ops.__all__)
     assert len(shared) > 50
     for name in shared:
