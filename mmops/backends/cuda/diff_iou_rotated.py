@@ -59,10 +59,8 @@ def _gradients(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     first, second = first + tl.minimum(row, count - 1) * FIELDS, second + tl.minimum(row, count - 1) * FIELDS
-    iou = overlap(first, second, tl.float64, False)
     xs, ys, ratio = in_unit_square(first, second, row < 0, tl.float64)
-    per_w, per_h, cos, sin = tl.load(first + 6), tl.load(first + 7), tl.load(first + 4), tl.load(first + 5)
-    aspect = tl.load(first + 2) * per_h
+    aspect = tl.load(first + 2) * tl.load(first + 7)
 
     # Sums over the parts of sides inside, of how much area each sweeps under each motion.
     zero = tl.full((BLOCK,), 0.0, tl.float64)
@@ -75,6 +73,8 @@ def _gradients(
         turn += nx * y / aspect - ny * x * aspect
         along_w, along_h = along_w + length * (1 - corner % 2), along_h + length * (corner % 2)
 
+    iou = overlap(first, second, tl.float64, False)
+    per_w, per_h, cos, sin = tl.load(first + 6), tl.load(first + 7), tl.load(first + 4), tl.load(first + 5)
     by_share, by_ratio = (1 + iou) * (1 + iou) / (1 + ratio), iou * (1 + iou) * ratio / (1 + ratio)
     shift_x, shift_y, turn = by_share * shift_x * per_w, by_share * shift_y * per_h, by_share * turn
     by_x, by_y = shift_x * cos - shift_y * sin, shift_x * sin + shift_y * cos
