@@ -55,7 +55,9 @@ def without_downloads(config: Any) -> Any:
         return config
     result = type(config)({key: without_downloads(value) for key, value in config.items()})
     for key, value in config.items():
-        if key in ("pretrained", "teacher_ckpt") or (key == "init_cfg" and "checkpoint" in repr(value)):
+        if key == "pretrained":
+            result[key] = False if isinstance(value, bool) else None  # timm takes a flag, the others a path.
+        elif key in ("checkpoint", "teacher_ckpt") or (key == "init_cfg" and "checkpoint" in repr(value)):
             result[key] = None
         elif key == "teacher_config":
             result[key] = Config({"model": without_downloads(load_config(PACKAGED / value).model)})
