@@ -28,6 +28,11 @@ def samples(make: Make) -> Iterator[Sample]:
     yield Sample("degenerate", (input, make.coordinate(_rois.DEGENERATE), square, 2))
     yield Sample("degenerate, fixed ratio", (input, make.coordinate(_rois.DEGENERATE), square, 2, 1.0, 2))
     yield Sample("many channels", (_rois.maps(make, 150), rois[1:2], square[:1], 2))
+    large, far = make.feature(make.normal(2, 18, 37, 50)), make.coordinate([[[[7.3]], [[-6.1]]]])
+    yield Sample(
+        "moved far on a large map",
+        (large, make.coordinate([[1, 20.3, 20.2, 22.4, 22.1]]), far, 1, 1.0, 0, 1.0),
+    )
     one_bin = make.coordinate(make.normal(4, 2, 1, 1))
     yield Sample("RoIs not finite", (input, make.coordinate(_rois.NOT_FINITE), one_bin, 1), smooth=False)
     yield Sample("huge RoIs", (input, make.coordinate(_rois.HUGE), one_bin, 1), smooth=False)

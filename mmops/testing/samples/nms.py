@@ -31,6 +31,9 @@ def nms_samples(make: Make) -> Iterator[Sample]:
     yield Sample("all filtered", (boxes, scores, 0.6), {"score_threshold": 2.0})
     yield Sample("negative scores", (boxes, scores - 0.5, 0.0))
     yield Sample("several blocks", (*crowd(make, 200), 0.25))
+    specks = [[2 * n, 20, 2 * n + 1, 21] for n in range(100)]
+    far_apart = [[0, 0, 200, 9], [0, 0, 20, 9], *specks], [0.9, 0.8, *[0.5] * 100], [0, *range(2, 102)]
+    yield _known(make, "a long box over a short one", *far_apart, 0.05)
     yield _known(make, "ties", [[0, 0, 10, 10]] * 3, [0.5] * 3, [0], 0.5)
     yield _known(make, "area past float16", [[0, 0, 300, 300], [10, 10, 310, 310]], [0.9, 0.8], [0], 0.5)
     yield _known(make, "IoU at the threshold", [[0, 0, 10, 10], [0, 0, 10, 5]], [0.9, 0.8], [0, 1], 0.5)
