@@ -1,7 +1,10 @@
 """The CPU kernels under threads, forks, and caches in any state."""
 
+import ctypes
+import gc
 import multiprocessing
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -92,7 +95,7 @@ def test_another_default_dtype_and_device():
         torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the resident size from /proc")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads the resident size through glibc and /proc")
 def test_memory_stays_flat_over_thousands_of_changing_shapes():
     def run(steps):
         for step in steps:
@@ -101,6 +104,8 @@ def test_memory_stays_flat_over_thousands_of_changing_shapes():
             offset = torch.zeros(len(rois), 2, 2, 2, requires_grad=True)
             deform_roi_pool(input, rois, offset, 2).sum().backward()
             batched_nms(rois[:, 1:], rois[:, 1], torch.arange(len(rois)) % 3, {"iou_threshold": 0.5})
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # What the allocator holds back swings by megabytes.
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     warm = run(range(500))
