@@ -30,6 +30,8 @@ class Route:
     def memory_format(self, tensor: Tensor, is_feature: bool) -> torch.memory_format | None:
         """Return the format that the kernel needs `tensor` in, or None if it fits as it is."""
         formats = self.kernel.memory_formats
+        if formats[0] is torch.contiguous_format and tensor.is_contiguous():
+            return None
         if torch.preserve_format in formats:
             return None
         if not is_feature or tensor.dim() != 4:

@@ -22,13 +22,14 @@ ALL_DTYPES = (*WIDE_DTYPES, torch.bfloat16, *[torch.float16] * _CONVERTS_FLOAT16
 # Numba has no half floats, so they travel as these integers, which `_simd` converts on load and store.
 _HALF_AS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
 _HUGE_PAGE = 2 << 20
+_HOST = torch.device("cpu")
 
 
 def flat(tensor: Tensor) -> Array:
     """View a contiguous or `channels_last` tensor as a 1-D array, in the order of its memory."""
     if tensor.dtype in _HALF_AS:
         tensor = tensor.detach().view(_HALF_AS[tensor.dtype])
-    return tensor.numpy(force=True).ravel("K")
+    return tensor.numpy(force=tensor.requires_grad or tensor.is_neg()).ravel("K")
 
 
 def summed_dtype(tensor: Tensor) -> torch.dtype:
@@ -42,8 +43,8 @@ def empty(
 
     `sparse` says that little of it will be written, so that clearing huge pages would be the slower.
     """
-    memory_format = torch.channels_last if channels_last else torch.contiguous_format
-    tensor = torch.empty(shape, dtype=dtype, memory_format=memory_format, device="cpu")
+    memory_format = torch.channels_last if channels_last else None
+    tensor = torch.empty(size=shape, dtype=dtype, memory_format=memory_format, device=_HOST)
     if tensor.nbytes >= 2 * _HUGE_PAGE and not sparse and hasattr(mmap, "MADV_HUGEPAGE"):
         start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         length = tensor.data_ptr() + tensor.nbytes - start

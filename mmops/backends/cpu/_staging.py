@@ -45,20 +45,19 @@ def rows_or_window(
     if is_channels_last(input):
         return source, source[:0]
     images, channels, height, width = input.shape
+    if source.size < _SMALL_MAP:
+        rows = np.empty_like(source)
+        _threads.run(_transpose, 1, rows, source, _ALL, images, channels, height * width)
+        return rows, source[:0]
     wanted, share = _ALL, 1.0
-    if rois is not None and source.size >= _SMALL_MAP:
+    if rois is not None:
         wanted = np.zeros(images * -(-height * width // LANES), np.bool_)
         shifts = rois[:0] if offset is None else offset
         marks, largest = _mark(wanted, rois, shifts, height, width, scale, gamma)
         if may_window and marks < len(wanted) / 4:
             return flat(_memory.empty([largest * channels], input.dtype)), source
         share = np.count_nonzero(wanted) / wanted.size
-    small = source.size < _SMALL_MAP
-    rows = (
-        np.empty_like(source)
-        if small
-        else flat(_memory.empty([source.size], input.dtype, sparse=share < 0.1))
-    )
+    rows = flat(_memory.empty([source.size], input.dtype, sparse=share < 0.1))
     threads = _threads.thread_count(4 * share * source.size)
     _threads.run(_transpose, threads, rows, source, wanted, images, channels, height * width)
     return rows, source[:0]
