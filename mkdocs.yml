@@ -29,6 +29,7 @@ plugins:
           options:
             show_source: false
             show_root_heading: true
+            merge_init_into_class: true
 validation:
   omitted_files: warn
   anchors: warn

@@ -1,4 +1,4 @@
-"""The examples in the docs run."""
+"""The examples in the docs run, and the docs build as a site."""
 
 import re
 import subprocess
@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import mmops
 
 ROOT = Path(__file__).parents[1]
 
@@ -22,3 +24,11 @@ def test_the_examples_of_a_page_run_as_one_script(page, tmp_path):
     (tmp_path / "example.py").write_text(script_of(page), encoding="utf-8")
     finished = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
+
+
+def test_the_site_builds_without_warnings(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", str(tmp_path)]
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    page = (tmp_path / "api/index.html").read_text(encoding="utf-8")
+    assert set(mmops.ops.__all__) <= set(re.findall(r'id="mmops\.ops\.(?:\w+\.)?(\w+)"', page))
