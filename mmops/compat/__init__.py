@@ -27,7 +27,7 @@ def install() -> None:
     if importlib.util.find_spec("mmcv") is None:
         raise ModuleNotFoundError(
             "mmops serves mmcv.ops inside the package mmcv, which is not installed. Run "
-            '`pip install "mmops[mmdet]"`, or `pip install mmcv-lite` if you do not need MMDetection.',
+            '`pip install mmcv-lite`, or for MMDetection too, `pip install ".[mmdet]"` in a clone of mmops.',
             name="mmcv",
         )
     for name in ("mmcv.ops", "mmcv._ext", "mmcv.parallel"):

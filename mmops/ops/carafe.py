@@ -60,6 +60,7 @@ def carafe(features: Tensor, masks: Tensor, kernel_size: int, group_size: int, s
 
 
 carafe_naive = carafe
+"""The same function as `carafe`."""
 
 
 class CARAFE(nn.Module):
