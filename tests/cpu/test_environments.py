@@ -95,7 +95,9 @@ def test_another_default_dtype_and_device():
         torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads the resident size through glibc and /proc")
+@pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc", reason="reads the resident size through glibc and /proc"
+)
 def test_memory_stays_flat_over_thousands_of_changing_shapes():
     def run(steps):
         for step in steps:
