@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from mmops.backends.cpu import _threads
+from mmops.backends.cpu._jit import compile_step
 
 # Differs from one process to the next, so a cached kernel must get it as an argument.
 PARALLEL_FOR = ctypes.cast(_threads._parallel_for, ctypes.c_void_p).value
@@ -30,11 +31,10 @@ def fan_out(typing_context: Any, parallel_for: Any, threads: Any, count: Any, wo
 
     A thread gets the same part on every call, and so finds it in its own cache.
     """
-    signature = work.get_call_type(typing_context, (types.int64, types.int64, *args), {})
+    compiled = compile_step(work.typing_key.python, (types.int64, types.int64, *args))
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
         address, parts, total, _, arguments = values
-        compiled = work.dispatcher.overloads[signature.args]
         context.add_linking_libs([compiled.library])
         job = cgutils.alloca_once_value(
             builder, cgutils.make_anonymous_struct(builder, [_INT32(0), arguments])

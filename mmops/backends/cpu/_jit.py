@@ -1,89 +1,96 @@
-"""Compiling kernels, and keeping them on disk."""
+"""Compiling kernels, and the steps that they call."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
-import os
-import pickle
-import tempfile
+import gc
 from collections.abc import Callable
-from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
-from numba.core import serialize
-from numba.core.caching import FunctionCache
+from numba import types
+from numba.core import cgutils, compiler
+from numba.core.codegen import JITCodeLibrary
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from mmops.backends.cpu._builtins import BUILTINS
+from mmops.backends.cpu._cache import KernelCache
 
 # No fastmath: it would let NaN slip through the range checks, and round unlike the reference.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile, on first use, a function that Python calls. It releases the GIL and is cached on disk."""
-    compiled = numba.njit(**_OPTIONS)(function)
+    compiled = numba.jit(**_OPTIONS, nogil=True, pipeline_class=_Compiler)(function)
     with contextlib.suppress(RuntimeError):  # With no writable folder at all, each process compiles.
-        compiled._cache = _KernelCache(function)
+        compiled._cache = KernelCache(function)
     return compiled
 
 
 def kernel_around(inner: Any, function: Any) -> Any:
     """Compile a closure over the step `inner`, and cache it under that step's name and source."""
-    function.__qualname__ = f"{inner.__module__.rpartition('.')[2]}{inner.__name__}"
+    function.__qualname__ = f"{inner.python.__module__.rpartition('.')[2]}{inner.python.__name__}"
     return kernel(function)
 
 
 def step(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call, into them.
+    """Compile a function that only kernels call, into them. Its arguments are passed by position.
 
     It can't allocate, and in return its arrays need no reference counts, which threads would fight over.
     """
-    return numba.njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True, _nrt=False)(function)
+
+    def call(typing_context: Any, *args: Any) -> Any:
+        compiled = compile_step(function, tuple(map(types.unliteral, args)))
+
+        def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            context.add_linking_libs([compiled.library])
+            arguments = cgutils.unpack_tuple(builder, values[0], len(args))
+            return context.call_internal(builder, compiled.fndesc, compiled.signature, arguments)
+
+        return compiled.signature.return_type(types.StarArgTuple(compiled.signature.args)), generate
+
+    call.__name__ = function.__name__
+    declared = intrinsic(call)
+    declared.python = function
+    return declared
 
 
 @functools.cache
-def _shared_sources() -> bytes:
-    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("_*.py")))
+def compile_step(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    options = {**_OPTIONS, "no_cpython_wrapper": True, "forceinline": True, "_nrt": False}
+    flags = cpu_target.options.parse_as_flags(compiler.Flags(), options)
+    flags.no_compile = True
+    context = cpu_target.target_context
+    library = _Unfinished(context.codegen(), function.__qualname__)
+    return _Compiler(cpu_target.typing_context, context, library, args, None, flags, {}).compile_extra(
+        function
+    )
 
 
-class _KernelCache(FunctionCache):
-    """One self-checking file for each compiled kernel, written atomically.
+class _Unfinished(JITCodeLibrary):
+    """A step's code. Only the kernel that takes it in is optimised and made into machine code."""
 
-    Numba's own cache misses changes to the steps that a kernel calls, raises on a damaged file, and has
-    an index that concurrent processes overwrite.
-    """
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
 
-    def _file(self, signature: Any, codegen: Any) -> Path:
-        build = (str(signature), codegen.magic_tuple(), numba.__version__, numba.config.BOUNDSCHECK)
-        return Path(
-            self.cache_path, f"{self._impl.filename_base}.{_digest(repr(build).encode()).hex()[:16]}.nbc"
-        )
+    def _optimize_final_module(self) -> None:
+        pass
 
-    def _seal(self, payload: bytes) -> bytes:
-        closed_over = [cell.cell_contents for cell in self._py_func.__closure__ or ()]
-        functions = [each for each in (self._py_func, *closed_over) if hasattr(each, "__code__")]
-        sources = [Path(each.__code__.co_filename).read_bytes() for each in functions]
-        return _digest(b"".join([_shared_sources(), *sources, payload]))
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
-        with contextlib.suppress(OSError):
-            stored = self._file(signature, context.codegen()).read_bytes()
-            seal, payload = stored[:32], stored[32:]
-            if seal == self._seal(payload):
-                return self._impl.rebuild(context, pickle.loads(payload))
-        return None
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        if not self._impl.check_cachable(result):
-            return
-        payload = serialize.dumps(self._impl.reduce(result))
-        with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=self.cache_path) as folder:
-            draft = Path(folder, "kernel")
-            draft.write_bytes(self._seal(payload) + payload)
-            os.replace(draft, self._file(signature, result.codegen))
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
 
 
-def _digest(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()
+class _Compiler(compiler.Compiler):
+    def compile_extra(self, function: Any) -> Any:
+        scope = function.__globals__ | BUILTINS
+        quick = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+        quick.__qualname__ = function.__qualname__
+        with contextlib.ExitStack() as stack:
+            if gc.isenabled():  # The collector would walk all of torch's objects again and again.
+                gc.disable()
+                stack.callback(gc.enable)
+            return super().compile_extra(quick)
