@@ -9,34 +9,54 @@ import torch
 from torch import Tensor
 
 from mmops._core import dispatch, registry, torch_private
+from mmops._core.arguments import Output
 from mmops._core.backend import Backward
 from mmops._core.conversion import convert_tensor, memory_format_of
-from mmops._core.errors import KernelResultError
 from mmops._core.route import Route
 
 if TYPE_CHECKING:
     from mmops._core.tensor_op import Shape, TensorOp
 
 
-def forward(op: TensorOp, args: tuple[Any, ...], pinned: str | None) -> Sequence[Tensor]:
-    args = op.without_empty_optionals(args)
-    device = _common_device(op, args)
+def forward(op: TensorOp, args: tuple[Any, ...], pinned: str | None) -> Any:
+    """Return the op's result, or a tuple of its results."""
+    args, device = op.without_empty_optionals(args), args[0].device
+    for at in range(1, len(op.tensors)):
+        if args[at] is not None and args[at].device != device:
+            name, first = op.tensors[at].name, op.tensors[0].name
+            raise ValueError(f"{name} must be on device {device} like {first}, got {args[at].device}")
     if op.check_values is not None and args[0].is_cpu:
         op.check_values(*args)
     if op.is_trivial(args):
-        return [result.zero_() for result in op.empty_results(args, lambda: 0)]
+        zeros = [result.zero_() for result in op.empty_results(args, lambda: 0)]
+        return zeros[0] if op.single_output else tuple(zeros)
     route = dispatch.select(op, args, pinned)
     converted = route.convert(args)
     returned = route.kernel.function(*converted)
-    results = (returned,) if op.single_output else _sequence(route, "kernel", returned, len(op.outputs))
-    kernel_device, back = (converted[0].device, device) if route.via_host else (device, None)
-    fitted = []
-    for output, shape, result in zip(op.outputs, op.shapes(args), results, strict=True):
-        _check(route, "kernel", result, shape, op.result_dtype(output, converted), kernel_device)
-        fitted.append(
-            convert_tensor(result, op.result_dtype(output, args), op.result_format(output, args), back)
-        )
-    return fitted
+    if op.single_output:
+        return _fitted(op, route, op.outputs[0], op.shapes(args)[0], returned, args, converted, device)
+    parts = zip(
+        op.outputs, op.shapes(args), _sequence(route, "kernel", returned, len(op.outputs)), strict=True
+    )
+    return tuple([_fitted(op, route, *part, args, converted, device) for part in parts])
+
+
+def _fitted(
+    op: TensorOp,
+    route: Route,
+    output: Output,
+    shape: Shape,
+    result: Any,
+    args: tuple[Any, ...],
+    converted: tuple[Any, ...],
+    device: torch.device,
+) -> Tensor:
+    """Check one of a kernel's results, and convert it back."""
+    made, memory_format = op.result_dtype(output, converted), op.result_format(output, args)
+    route.check("kernel", result, shape, made, converted[0].device if route.via_host else device)
+    if converted is args:
+        return result.contiguous(memory_format=memory_format)
+    return convert_tensor(result, op.result_dtype(output, args), memory_format, device)
 
 
 def backward(
@@ -64,15 +84,6 @@ def empty_gradient(input: Tensor) -> Tensor:
     return torch.empty_like(input, memory_format=memory_format_of(input))
 
 
-def _common_device(op: TensorOp, args: tuple[Any, ...]) -> torch.device:
-    device = args[0].device
-    for at in range(1, len(op.tensors)):
-        if args[at] is not None and args[at].device != device:
-            name, first = op.tensors[at].name, op.tensors[0].name
-            raise ValueError(f"{name} must be on device {device} like {first}, got {args[at].device}")
-    return device
-
-
 def _kernel_gradients(
     op: TensorOp, grad_output: Tensor, args: tuple[Any, ...], needed: tuple[bool, ...], backend: str | None
 ) -> Sequence[Tensor | None]:
@@ -98,10 +109,8 @@ def _kernel_gradients(
     grads = _sequence(route, "backward", returned, len(needed))
     for at, grad, need in zip(op.differentiable, grads, needed, strict=True):
         if need:
-            input = converted[at]
-            _check(
-                route, f"backward, for {op.tensors[at].name},", grad, input.shape, input.dtype, input.device
-            )
+            input, part = converted[at], f"backward, for {op.tensors[at].name},"
+            route.check(part, grad, input.shape, input.dtype, input.device)
     return [grad if need else None for grad, need in zip(grads, needed, strict=True)]
 
 
@@ -130,27 +139,5 @@ def _differentiate(
 def _sequence(route: Route, part: str, returned: Any, length: int) -> Sequence[Any]:
     if not isinstance(returned, tuple | list) or len(returned) != length:
         got = f"{len(returned)} values" if isinstance(returned, tuple | list) else type(returned).__name__
-        raise _wrong_result(route, part, f"a tuple of {length}", got)
+        raise route.wrong_result(part, f"a tuple of {length}", got)
     return returned
-
-
-def _check(
-    route: Route, part: str, result: Any, shape: Shape, dtype: torch.dtype, device: torch.device
-) -> None:
-    if not isinstance(result, Tensor):
-        raise _wrong_result(route, part, "a tensor", type(result).__name__)
-    if result.shape != shape and (
-        result.dim() != len(shape)
-        or any(size not in (None, real) for size, real in zip(shape, result.shape, strict=True))
-    ):
-        raise _wrong_result(route, part, f"shape {tuple(shape)}".replace("None", "any"), tuple(result.shape))
-    if result.dtype != dtype:
-        raise _wrong_result(route, part, f"dtype {dtype}", result.dtype)
-    if result.device != device:
-        raise _wrong_result(route, part, f"a tensor on device {device}", result.device)
-
-
-def _wrong_result(route: Route, part: str, expected: str, got: object) -> KernelResultError:
-    return KernelResultError(
-        f"backend {route.backend.name!r}: its {route.op.name} {part} must return {expected}, got {got}"
-    )

@@ -24,8 +24,7 @@ def register(op: TensorOp) -> Any:
     arity = op.arity
 
     def route(*args: Any) -> Any:
-        results = execution.forward(op, args[:arity], _pinned(args, arity))
-        return results[0] if op.single_output else tuple(results)
+        return execution.forward(op, args[:arity], _pinned(args, arity))
 
     def fake(*args: Any) -> Any:
         results = op.empty_results(args[:arity], lambda: torch.library.get_ctx().new_dynamic_size())

@@ -71,7 +71,7 @@ class Op:
 
     def device_type(self, args: tuple[Any, ...]) -> str:
         """Return the type of device that a call is routed by."""
-        return args[0].device.type
+        return "cpu" if args[0].is_cpu else args[0].device.type  # The first is several times as quick.
 
     def is_trivial(self, args: tuple[Any, ...]) -> bool:
         """Tell whether a call has nothing to compute, and so needs no kernel."""

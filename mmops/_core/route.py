@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from mmops._core.backend import Backend, Kernel
 from mmops._core.conversion import convert_tensor, dtype_name
+from mmops._core.errors import KernelResultError
 from mmops._core.op import Op
 
 Dtypes = tuple[torch.dtype | None, ...]
@@ -26,6 +28,7 @@ class Route:
     kernel: Kernel
     dtypes: Dtypes
     via_host: bool
+    takes_contiguous_as_is: bool
 
     def memory_format(self, tensor: Tensor, is_feature: bool) -> torch.memory_format | None:
         """Return the format that the kernel needs `tensor` in, or None if it fits as it is."""
@@ -48,12 +51,40 @@ class Route:
         return convert_tensor(tensor, dtype, memory_format, _HOST if self.via_host else None)
 
     def convert(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Return a call's arguments as the kernel declared that it takes them."""
+        """Return a call's arguments as the kernel declared that it takes them; `args` itself if they are."""
+        if self.takes_contiguous_as_is:
+            for tensor in args[: len(self.dtypes)]:
+                if tensor is not None and not tensor.is_contiguous():
+                    break
+            else:
+                return args
         tensors = [
             tensor if tensor is None else self.fit(tensor, dtype, spec.role == "feature")
             for spec, tensor, dtype in zip(self.op.tensors, args, self.dtypes, strict=False)
         ]
         return (*tensors, *args[len(tensors) :])
+
+    def check(
+        self, part: str, result: Any, shape: Sequence[int | None], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """Raise unless that `part` of the kernel returned such a tensor. None stands for any size."""
+        if not isinstance(result, Tensor):
+            raise self.wrong_result(part, "a tensor", type(result).__name__)
+        real = result.shape
+        if real != shape and (
+            len(real) != len(shape)
+            or any(size not in (None, its) for size, its in zip(shape, real, strict=True))
+        ):
+            raise self.wrong_result(part, f"shape {tuple(shape)}".replace("None", "any"), tuple(real))
+        if result.dtype != dtype:
+            raise self.wrong_result(part, f"dtype {dtype}", result.dtype)
+        if result.device != device:
+            raise self.wrong_result(part, f"a tensor on device {device}", result.device)
+
+    def wrong_result(self, part: str, expected: str, got: object) -> KernelResultError:
+        return KernelResultError(
+            f"backend {self.backend.name!r}: its {self.op.name} {part} must return {expected}, got {got}"
+        )
 
     def describe_conversions(self, args: tuple[Any, ...]) -> list[str]:
         steps = []
@@ -98,7 +129,9 @@ def plan_route(op: Op, backend: Backend, device_type: str, dtypes: Dtypes, pinne
     targets = _target_dtypes(op, kernel, dtypes)
     if isinstance(targets, str):
         return targets
-    return Route(op, backend, kernel, targets, via_host=kernel.device == "cpu" and device_type != "cpu")
+    via_host = kernel.device == "cpu" and device_type != "cpu"
+    as_is = targets == dtypes and not via_host and set(kernel.memory_formats) != {torch.channels_last}
+    return Route(op, backend, kernel, targets, via_host, as_is)
 
 
 def _target_dtypes(op: Op, kernel: Kernel, dtypes: Dtypes) -> Dtypes | str:

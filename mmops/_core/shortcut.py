@@ -1,4 +1,4 @@
-"""Going round `torch.library` where it would add nothing but time."""
+"""Going round `torch.library` where it would add nothing but time, which is more than a small call takes."""
 
 from __future__ import annotations
 
@@ -7,40 +7,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmops._core import execution
-from mmops._core.dispatch import pin, select
-from mmops._core.op import probe
-from mmops._core.tensor_op import TensorOp
+from mmops._core import torch_private
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+# By an option's type in the schema, what reaches a kernel unchanged. A tuple arrives as a list.
+_AS_IT_IS = {"int": (int,), "float": (float,), "bool": (bool,), "str": (str,), "int[]": (list, tuple)}
 
 
-class PixelOp(TensorOp):
-    """An op from one tensor to one, which runs eager calls on uint8 host tensors without `torch.library`.
+class Shortcut:
+    """For one op. It serves eager calls on plain host tensors that want no gradient."""
 
-    They can have no gradient, and a whole frame takes only a few times as long as the way through it.
-    """
+    def __init__(self, optional: list[bool], options: str) -> None:
+        self._count = len(optional)
+        self._types = [
+            *[(*_PLAIN, type(None)) if each else _PLAIN for each in optional],
+            *[_AS_IT_IS.get(each.split()[0], ()) for each in options.split(",") if each],
+        ]
+        self._tuples: dict[tuple[type, ...], list[int] | None] = {}
 
-    def __call__(self, x: Tensor, *options: Any) -> Any:
-        if torch.compiler.is_compiling() or probe.op is self or not _is_plain_and_unobserved(x):
-            return super().__call__(x, *options)
-        # What is left of `execution.forward` when neither dtype nor device can change.
-        args = (x, *options)
-        route = select(self, args, pin.name)
-        result = route.kernel.function(route.fit(x, torch.uint8, is_feature=True), *options)
-        execution._check(route, "kernel", result, self._shape(*args), torch.uint8, x.device)
-        return result.contiguous()
+    def arguments(self, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """Return what `torch.library` would pass on, or None if the call must go through it."""
+        types = tuple(map(type, args))
+        if types not in self._tuples:
+            self._tuples[types] = self._find_tuples(types)
+        tuples = self._tuples[types]
+        if tuples is None or torch_private.are_ops_intercepted():
+            return None
+        records = torch.is_grad_enabled()
+        for tensor in args[: self._count]:
+            if tensor is not None and (
+                not tensor.is_cpu
+                or (records and tensor.requires_grad)
+                or torch_private.has_pending_work(tensor)
+            ):
+                return None
+        passed = list(args)
+        for at in tuples:
+            passed[at] = list(args[at])
+        return tuple(passed)
 
-
-def _is_plain_and_unobserved(x: Tensor) -> bool:
-    """Most of these are private calls of torch. `tests/layout/test_shortcut.py` guards each."""
-    return (
-        type(x) is Tensor
-        and x.dtype is torch.uint8
-        and x.is_cpu
-        and x.numel() > 0
-        and not torch._C._is_torch_function_mode_enabled()
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._is_tracing()
-        and not torch._C._is_any_autocast_enabled()
-        and not torch._C._autograd._profiler_enabled()
-    )
+    def _find_tuples(self, types: tuple[type, ...]) -> list[int] | None:
+        if len(types) != len(self._types) or not all(map(tuple.__contains__, self._types, types)):
+            return None
+        return [at for at, each in enumerate(types) if each is tuple]

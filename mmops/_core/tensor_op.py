@@ -8,12 +8,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from mmops._core import library
+from mmops._core import execution, library
 from mmops._core.arguments import Argument, Output
 from mmops._core.backend import Kernel
 from mmops._core.conversion import memory_format_of
 from mmops._core.dispatch import pin
 from mmops._core.op import Intercepted, Op, probe
+from mmops._core.shortcut import Shortcut
 
 Shape = tuple[int | None, ...]
 
@@ -66,13 +67,17 @@ class TensorOp(Op):
         self._positions = {spec.name: at for at, spec in enumerate(self.tensors)}
         self._required = [at for at, spec in enumerate(self.tensors) if not spec.optional]
         self._optional = [at for at, spec in enumerate(self.tensors) if spec.optional]
+        self._shortcut = Shortcut([spec.optional for spec in self.tensors], options)
         self.overload = library.register(self)
 
     def __call__(self, *args: Any) -> Any:
-        if not torch.compiler.is_compiling() and probe.op is self:
-            raise Intercepted(*self.without_empty_optionals(args))
-        # As an argument, the pin is part of a compiled graph, and so reaches its backward pass too.
         backend = pin.name
+        if not torch.compiler.is_compiling():
+            if probe.op is self:
+                raise Intercepted(*self.without_empty_optionals(args))
+            if passed := self._shortcut.arguments(args):
+                return execution.forward(self, passed, backend)
+        # As an argument, the pin is part of a compiled graph, and so reaches its backward pass too.
         return self.overload(*args) if backend is None else self.overload(*args, backend)
 
     def without_empty_optionals(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -82,7 +87,10 @@ class TensorOp(Op):
         return args
 
     def is_trivial(self, args: tuple[Any, ...]) -> bool:
-        return 0 in [args[at].numel() for at in self._required]
+        for at in self._required:  # noqa: SIM110 (a generator costs more than the check)
+            if args[at].numel() == 0:
+                return True
+        return False
 
     def shapes(self, args: tuple[Any, ...]) -> Sequence[Shape]:
         shapes = self._shape(*args)

@@ -19,6 +19,24 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return type(tensor) is not torch.Tensor and is_fake(tensor)
 
 
+def are_ops_intercepted() -> bool:
+    """Tell whether a mode, a transform, the tracer, autocast or the profiler must see this thread's ops."""
+    state = torch._C
+    return bool(
+        state._is_torch_function_mode_enabled()
+        or state._len_torch_dispatch_stack()
+        or state._are_functorch_transforms_active()
+        or state._is_tracing()
+        or state._is_any_autocast_enabled()
+        or state._autograd._profiler_enabled()
+    )
+
+
+def has_pending_work(tensor: torch.Tensor) -> bool:
+    """Tell whether a plain tensor's memory is not its value until torch's dispatcher has seen to it."""
+    return tensor.is_neg() or tensor.is_conj() or not torch._C._has_storage(tensor) or tensor._is_zerotensor()
+
+
 def decompose_while(is_on: Callable[[], bool], overload: Any, replacement: Callable[..., Any]) -> None:
     """Whenever `is_on`, trace `replacement` in the place of an op. Eager calls never come this way."""
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from mmops._core.arguments import Output, feature
-from mmops._core.shortcut import PixelOp
 from mmops._core.tagging import ANY
+from mmops._core.tensor_op import TensorOp
 from mmops.ops import _images
 from mmops.ops._checks import as_choice
 
@@ -56,7 +56,7 @@ def _converted_shape(x: Tensor, dim: int, weights: Sequence[int]) -> tuple[int, 
 
 # For each output channel along `dim`, `weights` has one for each input channel and then a bias, in units of
 # 2**-15. A kernel sums in int32, adds 2**14, shifts right by 15 and clamps, so all agree in every bit.
-_op = PixelOp(
+_op = TensorOp(
     "convert_color",
     tensors=[feature("x", ANY)],
     options="int dim, int[] weights",

@@ -8,15 +8,15 @@ from typing import Any
 from torch import Tensor
 
 from mmops._core.arguments import Output, feature
-from mmops._core.shortcut import PixelOp
 from mmops._core.tagging import ANY
+from mmops._core.tensor_op import TensorOp
 from mmops.ops import _images
 from mmops.ops._checks import as_bool
 
 __all__ = ["flip"]
 
 # A kernel gets the numbers of the axes to reverse, rising.
-_op = PixelOp(
+_op = TensorOp(
     "flip",
     tensors=[feature("x", ANY, grad=True)],
     options="int[] dims",

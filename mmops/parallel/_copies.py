@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from mmops._core import dispatch
-from mmops._core.errors import KernelResultError
 from mmops._core.op import Intercepted, Op, probe
 from mmops._core.route import Route
 
@@ -38,7 +37,7 @@ class _ScatterOp(_CopyOp):
         route, given, copies = self.run_kernel(tensors, device)
         if not isinstance(copies, list | tuple) or len(copies) != len(tensors):
             got = len(copies) if isinstance(copies, list | tuple) else type(copies).__name__
-            raise _wrong_result(route, f"a list of {len(tensors)} tensors", got)
+            raise route.wrong_result("kernel", f"a list of {len(tensors)} tensors", got)
         if all(map(operator.is_, copies, given)) and _are_on(tensors, device):
             return tensors
         results = []
@@ -46,7 +45,7 @@ class _ScatterOp(_CopyOp):
             if copy is detached and tensor.device == device:
                 results.append(tensor)
             else:
-                _check(route, copy, tensor.shape, tensor.dtype, device)
+                route.check("kernel", copy, tensor.shape, tensor.dtype, device)
                 results.append(_with_gradient(copy, [tensor], 0))
         return results
 
@@ -58,7 +57,7 @@ class _GatherOp(_CopyOp):
         first, shape = tensors[0], list(tensors[0].shape)
         if len(tensors) > 1:
             shape[dim] = sum(each.shape[dim] for each in tensors)
-        _check(route, joined, torch.Size(shape), first.dtype, device)
+        route.check("kernel", joined, torch.Size(shape), first.dtype, device)
         if len(tensors) == 1 and joined is given[0]:
             return first
         return _with_gradient(joined, tensors, dim)
@@ -94,20 +93,3 @@ def _are_on(tensors: list[Tensor], device: torch.device) -> bool:
 
 def _with_gradient(result: Tensor, sources: list[Tensor], dim: int) -> Tensor:
     return _Copied.apply([result], dim, *sources) if any(each.requires_grad for each in sources) else result
-
-
-def _check(route: Route, result: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
-    if not isinstance(result, Tensor):
-        raise _wrong_result(route, "a tensor", type(result).__name__)
-    if result.shape != shape:
-        raise _wrong_result(route, f"shape {tuple(shape)}", tuple(result.shape))
-    if result.dtype != dtype:
-        raise _wrong_result(route, f"dtype {dtype}", result.dtype)
-    if result.device != device:
-        raise _wrong_result(route, f"a tensor on device {device}", result.device)
-
-
-def _wrong_result(route: Route, expected: str, got: object) -> KernelResultError:
-    return KernelResultError(
-        f"backend {route.backend.name!r}: its {route.op.name} kernel must return {expected}, got {got}"
-    )
