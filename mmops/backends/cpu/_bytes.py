@@ -1,27 +1,15 @@
-"""Allocating, loading, shuffling and storing runs of bytes, for the image kernels."""
+"""Loading and storing runs of bytes, for the image kernels."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
-from torch import Tensor
-
-from mmops.backends.cpu import _memory
 
 BYTE, INT32 = ir.IntType(8), ir.IntType(32)
-_LARGEST_REUSED = 32 << 20  # glibc hands a freed block of up to this size out again.
-
-
-def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """Allocate a result. Asking for huge pages is a system call, which pays only if the memory is fresh."""
-    is_fresh = math.prod(shape) * like.element_size() >= _LARGEST_REUSED
-    return _memory.empty(shape, like.dtype) if is_fresh else like.new_empty(shape)
 
 
 @intrinsic
@@ -61,10 +49,3 @@ def load(context: Any, builder: Any, array_type: Any, array: Any, at: Any, count
 def store(context: Any, builder: Any, array_type: Any, array: Any, at: Any, value: Any) -> None:
     start = address(context, builder, array_type, array, at, at.type(value.type.count))
     builder.store(value, builder.bitcast(start, value.type.as_pointer()), align=1)
-
-
-def shuffle(builder: Any, lanes: Iterable[int], first: Any, second: Any = None) -> Any:
-    """Emit the vector of these lanes, counted through `first` and then `second`."""
-    picked = list(lanes)
-    mask = ir.Constant(ir.VectorType(INT32, len(picked)), picked)
-    return builder.shuffle_vector(first, first if second is None else second, mask)

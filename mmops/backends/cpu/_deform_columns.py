@@ -17,10 +17,11 @@ from torch import Tensor
 
 from mmops.backends.cpu import _threads
 from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._matmul import transpose_square
 from mmops.backends.cpu._memory import Array, flat, summed_dtype
+from mmops.backends.cpu._rows import is_channels_last
 from mmops.backends.cpu._simd import LANES, fma, load, load_first, store
-from mmops.backends.cpu._staging import is_channels_last, pixel_rows
+from mmops.backends.cpu._staging import pixel_rows
+from mmops.backends.cpu._transposing import transpose_square
 
 # Output positions in a tile.
 TILE = 64
@@ -53,11 +54,6 @@ class Sizes(NamedTuple):
     deform_group_in: int
     # The input is stored as (N, C / interleaved, H, W, interleaved).
     interleaved: int
-
-
-@step
-def whole_vectors(count: int) -> int:
-    return (count + LANES - 1) // LANES * LANES
 
 
 @step

@@ -26,15 +26,15 @@ from mmops.backends.cpu._deform_columns import (
     rows_in_group,
     sample_columns,
     span_at,
-    whole_vectors,
 )
 from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._matmul import add_product, transpose_square
+from mmops.backends.cpu._matmul import add_product
 from mmops.backends.cpu._memory import Array, flat
+from mmops.backends.cpu._rows import is_channels_last, read_rows, write_rows
 from mmops.backends.cpu._scratch import clear, indices, scratch
-from mmops.backends.cpu._simd import LANES, fma, lane_sum, load, load_first, splat, store
-from mmops.backends.cpu._staging import is_channels_last, read_rows, write_rows
+from mmops.backends.cpu._simd import LANES, fma, lane_sum, load, load_first, splat, store, whole_vectors
 from mmops.backends.cpu._threads import take
+from mmops.backends.cpu._transposing import transpose_square
 
 # Channels in a span of backward: more share the work on offsets, and fewer keep more threads busy.
 _WIDE_SPAN, _NARROW_SPAN = 64, 32
@@ -96,7 +96,7 @@ def _input_and_offset_gradients(
                 (s.positions, outputs, not channels_last),
                 (first_group * s.group_out, end_group * s.group_out),
             )
-            read_rows(upstream, TILE, grad_output, layout, image, used, (start, start + count))
+            read_rows(upstream, (0, TILE), grad_output, layout, image, used, (start, start + count))
             clear(columns)
             for group in range(first_group, end_group):
                 in_block, in_filter, rows = rows_in_group(s, group, first, end)
@@ -140,7 +140,13 @@ def _input_and_offset_gradients(
                     result[s.positions] = by_x if cell else 0
                     result[2 * s.positions] = lane_sum(fma(lower, down, upper * (one - down)))
         write_rows(
-            sums, stride, grad_input, (s.channels, area, input_channels_last), image, (0, area), (first, end)
+            sums,
+            (0, stride),
+            grad_input,
+            (s.channels, area, input_channels_last),
+            image,
+            (0, area),
+            (first, end),
         )
         task = take(queue)
 
@@ -179,7 +185,7 @@ def _weight_gradient(
             locate(cells, table, offset, mask, s, image * s.deform_groups + deform_group, start, count)
             sample_columns(columns, turned, pixels, cells, table, s, image, (first, end), count)
             layout = (outputs, s.positions, channels_last)
-            read_rows(upstream, stride, grad_output, layout, image, (start, start + count), used)
+            read_rows(upstream, (0, stride), grad_output, layout, image, (start, start + count), used)
             for group in range(first_group, end_group):
                 in_block, _, rows = rows_in_group(s, group, first, end)
                 add_product(

@@ -13,6 +13,7 @@ import numba
 from numba import types
 from numba.core import cgutils, compiler
 from numba.core.codegen import JITCodeLibrary
+from numba.core.imputils import impl_ret_borrowed
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
@@ -32,8 +33,8 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 def kernel_around(inner: Any, function: Any) -> Any:
-    """Compile a closure over the step `inner`, and cache it under that step's name and source."""
-    function.__qualname__ = f"{inner.python.__module__.rpartition('.')[2]}{inner.python.__name__}"
+    """Compile a closure over the step `inner`, and cache it under the name of that step's module."""
+    function.__qualname__ = f"{inner.python.__module__.rpartition('.')[2]}_{function.__name__}"
     return kernel(function)
 
 
@@ -49,7 +50,8 @@ def step(function: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
             context.add_linking_libs([compiled.library])
             arguments = cgutils.unpack_tuple(builder, values[0], len(args))
-            return context.call_internal(builder, compiled.fndesc, compiled.signature, arguments)
+            result = context.call_internal(builder, compiled.fndesc, compiled.signature, arguments)
+            return impl_ret_borrowed(context, builder, compiled.signature.return_type, result)
 
         return compiled.signature.return_type(types.StarArgTuple(compiled.signature.args)), generate
 

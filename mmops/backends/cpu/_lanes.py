@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mmops.backends.cpu._simd import LANES, call, emit_load, lanewise, vector_of
+from mmops.backends.cpu._simd import LANES, call, emit_fma, emit_load, lanewise, pick, vector_of
 
 _I32 = ir.IntType(32)
 _EVEN, _ODD = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
@@ -27,21 +27,13 @@ def _is_double(vector: Any) -> bool:
     return isinstance(vector.type.element, ir.DoubleType)
 
 
-def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return call(builder, "llvm.fmuladd.{}", a.type, [a, b, c])
-
-
 def _polynomial(builder: Any, x: Any, coefficients: Sequence[float]) -> Any:
     """Emit Estrin's scheme. Horner's has a few operations less, but each waits for the one before."""
     terms = [_like(x, coefficient) for coefficient in coefficients]
     while len(terms) > 1:
-        pairs = [_fma(builder, high, x, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        pairs = [emit_fma(builder, high, x, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
         terms, x = pairs + terms[2 * len(pairs) :], builder.fmul(x, x)
     return terms[0]
-
-
-def _pick(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
-    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_I32, LANES), list(lanes)))
 
 
 @intrinsic
@@ -57,9 +49,11 @@ def exp_negative(typing_context: Any, vector: Any) -> Any:
         width, fraction, bias, terms = (64, 52, 1023, 14) if _is_double(x) else (32, 23, 127, 8)
         # Adding this rounds to a whole number, which lands in the low bits as a biased exponent.
         rounder = _like(x, 1.5 * 2**fraction + bias)
-        shifted = _fma(builder, x, _like(x, math.log2(math.e)), rounder)
+        shifted = emit_fma(builder, x, _like(x, math.log2(math.e)), rounder)
         power = builder.fsub(shifted, rounder)
-        rest = _fma(builder, power, _like(x, -_LN2_LOW), _fma(builder, power, _like(x, -_LN2_HIGH), x))
+        rest = emit_fma(
+            builder, power, _like(x, -_LN2_LOW), emit_fma(builder, power, _like(x, -_LN2_HIGH), x)
+        )
         bits = builder.bitcast(shifted, ir.VectorType(ir.IntType(width), LANES))
         scale = builder.bitcast(builder.shl(bits, _like(bits, fraction)), x.type)
         series = _polynomial(builder, rest, [1 / math.factorial(n) for n in range(terms)])
@@ -86,7 +80,7 @@ def unzip(typing_context: Any, low: Any, high: Any) -> Any:
     """Return the even and the odd elements of two vectors laid end to end."""
     pair = types.UniTuple(low, 2)
     return pair(low, high), lambda context, builder, _, args: context.make_tuple(
-        builder, pair, [_pick(builder, args[0], args[1], lanes) for lanes in (_EVEN, _ODD)]
+        builder, pair, [pick(builder, lanes, args[0], args[1]) for lanes in (_EVEN, _ODD)]
     )
 
 
@@ -95,7 +89,7 @@ def interleave(typing_context: Any, even: Any, odd: Any) -> Any:
     """Undo `unzip`."""
     pair, lanes = types.UniTuple(even, 2), [at // 2 + at % 2 * LANES for at in range(2 * LANES)]
     return pair(even, odd), lambda context, builder, _, args: context.make_tuple(
-        builder, pair, [_pick(builder, args[0], args[1], half) for half in (lanes[:LANES], lanes[LANES:])]
+        builder, pair, [pick(builder, half, args[0], args[1]) for half in (lanes[:LANES], lanes[LANES:])]
     )
 
 
@@ -108,7 +102,7 @@ def row_sums(typing_context: Any, array: Any, at: Any) -> Any:
         rows = [emit_load(context, builder, array, args[0], start) for start in starts]
         while len(rows) > 1:
             rows = [
-                builder.fadd(_pick(builder, a, b, _EVEN), _pick(builder, a, b, _ODD))
+                builder.fadd(pick(builder, _EVEN, a, b), pick(builder, _ODD, a, b))
                 for a, b in zip(rows[::2], rows[1::2], strict=True)
             ]
         return rows[0]
@@ -125,6 +119,21 @@ def first_lane(typing_context: Any, mask: Any) -> Any:
         return builder.zext(zeros, context.get_value_type(types.intp))
 
     return types.intp(mask), generate
+
+
+@intrinsic
+def lane_bits(typing_context: Any, mask: Any) -> Any:
+    """Return a mask as an integer, with lane 0 in its lowest bit."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.zext(builder.bitcast(args[0], ir.IntType(LANES)), ir.IntType(64))
+
+    return types.int64(mask), generate
+
+
+@intrinsic
+def lowest_bit(typing_context: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(args[0], ir.IntType(1)(1))
 
 
 @intrinsic

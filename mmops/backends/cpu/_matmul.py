@@ -56,7 +56,7 @@ def _add_block(
             at = place(place(a_at, a_row, row), a_step, k)
             if numba.config.BOUNDSCHECK:
                 cgutils.do_boundscheck(context, builder, at, factors.nitems)
-            return _simd._repeat(builder, builder.load(builder.gep(factors.data, [at])))
+            return _simd.repeat(builder, builder.load(builder.gep(factors.data, [at])))
 
         def emit(width: int) -> None:
             zero = ir.Constant(vector, None)
@@ -69,8 +69,7 @@ def _add_block(
                 for row, row_sums in zip(row_numbers, sums, strict=True):
                     left = factor(row, loop.index)
                     for value, total in zip(right, row_sums, strict=True):
-                        operands = [left, value, builder.load(total)]
-                        builder.store(_simd.call(builder, "llvm.fmuladd.{}", vector, operands), total)
+                        builder.store(_simd.emit_fma(builder, left, value, builder.load(total)), total)
             for column in range(width):
                 places = [place(c_at, c_row, row, column) for row in row_numbers]
                 before = [_simd.emit_load(context, builder, c, args[0], at) for at in places]
@@ -117,22 +116,3 @@ def add_product(c: Array, c_place: Any, a: Array, a_place: Any, b: Array, b_plac
                 (rows - row, vectors, depth),
             )
         column += vectors * LANES
-
-
-@intrinsic
-def transpose_square(
-    typing_context: Any, target: Any, target_place: Any, source: Any, source_place: Any
-) -> Any:
-    """Copy 16 rows of 16, transposed. With no edges to mask, it compiles faster than `transpose_tile`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def starts(place: Any) -> list[Any]:
-            at, stride = cgutils.unpack_tuple(builder, place)
-            return [builder.add(at, builder.mul(stride, at.type(row))) for row in range(LANES)]
-
-        rows = [_simd.emit_load(context, builder, source, args[2], at) for at in starts(args[3])]
-        for at, row in zip(starts(args[1]), _simd.emit_transpose(builder, rows), strict=True):
-            _simd.emit_store(context, builder, target, args[0], at, row)
-
-    pair = types.UniTuple(types.intp, 2)
-    return types.none(target, pair, source, pair), generate

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
+import math
 import platform
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,8 @@ from typing import Any
 import torch
 from numba.core.codegen import get_host_cpu_features
 from torch import Tensor
+
+from mmops.backends.cpu import _pages
 
 Array = Any  # A NumPy array, in Python or in a kernel.
 
@@ -21,7 +22,6 @@ ALL_DTYPES = (*WIDE_DTYPES, torch.bfloat16, *[torch.float16] * _CONVERTS_FLOAT16
 
 # Numba has no half floats, so they travel as these integers, which `_simd` converts on load and store.
 _HALF_AS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
-_HUGE_PAGE = 2 << 20
 _HOST = torch.device("cpu")
 
 
@@ -39,18 +39,11 @@ def summed_dtype(tensor: Tensor) -> torch.dtype:
 def empty(
     shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False, sparse: bool = False
 ) -> Tensor:
-    """Allocate on the host. Faulting in small pages would take longer than most kernels run.
-
-    `sparse` says that little of it will be written, so that clearing huge pages would be the slower.
-    """
-    memory_format = torch.channels_last if channels_last else None
-    tensor = torch.empty(size=shape, dtype=dtype, memory_format=memory_format, device=_HOST)
-    if tensor.nbytes >= 2 * _HUGE_PAGE and not sparse and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        length = tensor.data_ptr() + tensor.nbytes - start
-        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return tensor
-
-
-if hasattr(mmap, "MADV_HUGEPAGE"):
-    _madvise = ctypes.CDLL(None).madvise
+    """Allocate on the host. `sparse` says that little of it will be written, too little for huge pages."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _pages.SMALLEST or sparse or not _pages.AVAILABLE:
+        memory_format = torch.channels_last if channels_last else None
+        return torch.empty(size=shape, dtype=dtype, memory_format=memory_format, device=_HOST)
+    storage = torch.from_numpy(_pages.allocate(size)).untyped_storage()
+    strides = (shape[1] * shape[2] * shape[3], 1, shape[1] * shape[3], shape[1]) if channels_last else ()
+    return torch.empty(0, dtype=dtype, device=_HOST).set_(storage, 0, shape, strides)

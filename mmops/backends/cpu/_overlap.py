@@ -24,11 +24,6 @@ def read_box(boxes: Array, row: int, offset: Any) -> Any:
 
 
 @step
-def padded(count: int) -> int:
-    return (count + LANES - 1) & -LANES
-
-
-@step
 def file_box(table: Array, at: int, box: Any) -> None:
     """Put a box in a table that holds each 16 boxes as five vectors."""
     for part in range(PARTS):

@@ -15,14 +15,11 @@ import math
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from mmops.backends.cpu import _threads
 from mmops.backends.cpu._jit import kernel, step
 from mmops.backends.cpu._memory import Array
-from mmops.backends.cpu._simd import LANES, MASK, fma, is_nan, load, maximum, minimum, splat, store, where
+from mmops.backends.cpu._simd import LANES, fma, is_nan, load, maximum, minimum, splat, store, where
 from mmops.backends.cpu._threads import take
 
 FIELDS = 9
@@ -103,21 +100,6 @@ def _untangle(shapes: Array, at: int) -> tuple[float, ...]:
         shapes[at + column] = corners[column]
     x, y = (a[0], b[0], c[0], d[0]), (a[1], b[1], c[1], d[1])
     return abs(_turn(a, b, c) + _turn(a, c, d)) / 2, min(*x), min(*y), max(*x), max(*y)
-
-
-@intrinsic
-def lane_bits(typing_context: Any, mask: Any) -> Any:
-    """Return a mask as an integer, with lane 0 in its lowest bit."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.zext(builder.bitcast(args[0], ir.IntType(LANES)), ir.IntType(64))
-
-    return types.int64(MASK), generate
-
-
-@intrinsic
-def lowest_bit(typing_context: Any, bits: Any) -> Any:
-    return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(args[0], ir.IntType(1)(1))
 
 
 @step

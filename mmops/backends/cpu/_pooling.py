@@ -1,6 +1,7 @@
-"""Launching a kernel that pools RoIs, or spreads their gradients.
+"""Launching the kernels that `_binwise` builds.
 
-Such a kernel takes the queue, what it writes with its layout, the arrays that it reads, and a `Pooling`.
+`boxes` is flat rows of image, x1, y1, x2, y2 that hold each RoI, and `offset` what moves its bins, which may
+be empty. `regions` is whatever the op's own steps read.
 """
 
 from __future__ import annotations
@@ -15,13 +16,14 @@ from torch import Tensor
 from mmops.backends.cpu import _memory, _staging, _threads
 from mmops.backends.cpu._bins import Pooling
 from mmops.backends.cpu._memory import Array, flat
+from mmops.backends.cpu._rows import is_channels_last, layout_of
 from mmops.backends.cpu._simd import LANES
 
 FORMATS = (torch.contiguous_format, torch.channels_last)
+CHANNELS_PER_TASK = 128
 # About how many pixels a bin reads.
 _TAPS = 12
 _BAND_ROWS = 12
-_CHANNELS_PER_TASK = 128
 
 
 def describe(
@@ -41,60 +43,64 @@ def threads_for(pooled: Tensor) -> int:
     return _threads.thread_count(_TAPS * count * bins_y * bins_x * max(channels, 4 * LANES))
 
 
-def nearby_order(rois: Array, scale: float) -> Array:
-    """Order flat RoIs by image, band of rows and x, so that each finds pixels of the last in the cache."""
-    rois = rois.reshape(-1, 5)
+def nearby_order(boxes: Array, fields: Any) -> Array:
+    """Order RoIs by image, band of rows and x, so that each finds pixels of the last in the cache."""
+    boxes = boxes.reshape(-1, 5)
     with np.errstate(all="ignore"):
-        return np.lexsort((rois[:, 1], np.floor(rois[:, 2] * (scale / _BAND_ROWS)), rois[:, 0]))
+        bands = np.floor(boxes[:, 2] * (Pooling(*fields).scale / _BAND_ROWS))
+        return np.lexsort((boxes[:, 1], bands, boxes[:, 0]))
 
 
-def pool(
-    kernel: Any,
-    input: Tensor,
-    count: int,
-    output_size: Sequence[int],
-    *args: Any,
-    order: Array = None,
-    alone: bool = False,
-) -> Tensor:
-    """Run a kernel whose tasks are the `count` RoIs: in that `order`, and if `alone` on one thread."""
-    channels, channels_last = input.shape[1], _staging.is_channels_last(input)
-    pooled = _memory.empty((count, channels, *output_size), input.dtype, channels_last)
-    layout = channels, output_size[0] * output_size[1], channels_last
-    threads = 1 if alone or count == 1 else min(threads_for(pooled), count)
-    _threads.run(kernel, threads, flat(pooled), layout, *args, order=order)
+def pool(kernel: Any, input: Tensor, boxes: Array, offset: Array, regions: Any, fields: Any) -> Tensor:
+    """Run a kernel whose tasks are the RoIs.
+
+    Where those reach few pixels of NCHW maps, each transposes its own window. In a copy of the whole map,
+    each of those pixels would be on a page of its own.
+    """
+    count, channels_last = len(boxes) // 5, is_channels_last(input)
+    pooled = _memory.empty((count, fields[1], *fields[4:6]), input.dtype, channels_last)
+    if count == 1:
+        rows, is_planar, threads = flat(input), not channels_last, 1
+    else:
+        wanted, is_planar = _staging.reached(input, boxes, offset, fields)
+        rows = flat(input) if is_planar else _staging.pixel_rows(input, wanted)
+        threads = min(threads_for(pooled), count)
+    order = nearby_order(boxes, fields) if count > LANES else None
+    args = flat(pooled), channels_last, rows, is_planar, boxes, offset, regions, fields
+    _threads.run(kernel, threads, *args, order=order)
     return pooled
 
 
-def pool_binwise(kernel: Any, input: Tensor, rois: Tensor, call: Any) -> Tensor:
-    """Run a kernel that `_binwise.pooling_kernel` made."""
-    boxes, named = flat(rois), Pooling(*call)
-    rows, order = _staging.pixel_rows(input, boxes, named.scale), nearby_order(boxes, named.scale)
-    return pool(kernel, input, len(order), (named.bins_y, named.bins_x), rows, boxes, call, order=order)
+def reached_rows(input: Tensor, boxes: Array, offset: Array, fields: Any) -> Array:
+    return _staging.pixel_rows(input, _staging.reached(input, boxes, offset, fields)[0])
 
 
-def spread_binwise(kernel: Any, grad_output: Tensor, input: Tensor, rois: Tensor, call: Any) -> Tensor:
-    """Run a kernel that `_binwise.spreading_kernel` made."""
-    rows = _staging.pixel_rows(input, flat(rois), Pooling(*call).scale)
-    return spread(kernel, grad_output, input, rows, flat(rois), call)
+def spread(
+    kernel: Any,
+    grad_output: Tensor,
+    input: Tensor,
+    boxes: Array,
+    regions: Any,
+    fields: Any,
+    reads: bool = False,
+) -> Tensor:
+    """Return the input's gradient, from a kernel that gets the input's values only if it `reads` them.
 
-
-def spread(kernel: Any, grad_output: Tensor, input: Tensor, *args: Any) -> Tensor:
-    """Run a kernel whose tasks are blocks of one image's channels, and return the input's gradient.
-
-    A task adds up its RoIs in a fixed order, so the sums are the same for any number of threads.
+    A task is a block of one image's channels. It adds up its RoIs in a fixed order, so the sums are the same
+    for any number of threads.
     """
-    images, channels = input.shape[:2]
+    images, channels, height, width = input.shape
     threads = max(threads_for(grad_output), _threads.thread_count(4 * input.numel()))
-    blocks = -(-threads // images)
-    block = min(-(-channels // (blocks * LANES)) * LANES, _CHANNELS_PER_TASK)
-    gradient = _memory.empty(input.shape, input.dtype, _staging.is_channels_last(input))
-    pixels, summed = input.shape[2] * input.shape[3], _memory.summed_dtype(input)
+    block = min(-(-channels // (-(-threads // images) * LANES)) * LANES, CHANNELS_PER_TASK)
+    gradient = _memory.empty(input.shape, input.dtype, is_channels_last(input))
+    rows = reached_rows(input, boxes, boxes[:0], fields) if reads else boxes[:0]
 
     def with_scratch(queue: Any, *args: Any) -> None:
-        kernel(queue, flat(_memory.empty([pixels * block], summed)), block, *args)
+        kernel(
+            queue, flat(_memory.empty([height * width * block], _memory.summed_dtype(input))), block, *args
+        )
 
-    upstream = flat(grad_output), _staging.layout_of(grad_output)
+    maps = flat(gradient), layout_of(gradient), flat(grad_output), layout_of(grad_output), rows
     threads = min(threads, images * -(-channels // block))
-    _threads.run(with_scratch, threads, flat(gradient), _staging.layout_of(gradient), *upstream, *args)
+    _threads.run(with_scratch, threads, *maps, nearby_order(boxes, fields), boxes, regions, fields)
     return gradient

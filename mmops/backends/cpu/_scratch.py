@@ -33,6 +33,12 @@ def scratch(typing_context: Any, like: Any, count: Any) -> Any:
 
 
 @intrinsic
+def alike(typing_context: Any, like: Any, count: Any) -> Any:
+    """Allocate `count` elements of the array `like`'s own type."""
+    return _allocate(like.dtype, like)
+
+
+@intrinsic
 def indices(typing_context: Any, count: Any) -> Any:
     """Allocate `count` int64."""
     return _allocate(types.int64)

@@ -8,7 +8,7 @@ flat. One of int16 holds bfloat16 and one of uint16 float16 (see `_memory.flat`)
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numba
@@ -16,6 +16,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from mmops.backends.cpu._jit import step
 
 LANES = 16
 _I32 = ir.IntType(32)
@@ -49,9 +51,16 @@ def _constant(lane: Any, values: Any) -> Any:
     return ir.Constant(ir.VectorType(lane, LANES), values)
 
 
-def _repeat(builder: Any, scalar: Any) -> Any:
+def repeat(builder: Any, scalar: Any) -> Any:
     one = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, LANES), None), scalar, _I32(0))
     return builder.shuffle_vector(one, one, _constant(_I32, 0))
+
+
+def pick(builder: Any, lanes: Iterable[int], first: Any, second: Any = None) -> Any:
+    """Emit the vector of these lanes, counted through `first` and then `second`."""
+    picked = list(lanes)
+    mask = ir.Constant(ir.VectorType(_I32, len(picked)), picked)
+    return builder.shuffle_vector(first, first if second is None else second, mask)
 
 
 def call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
@@ -62,18 +71,22 @@ def call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), args)
 
 
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, "llvm.fmuladd.{}", a.type, [a, b, c])
+
+
 def first_lanes(builder: Any, count: Any) -> Any:
     """Emit the mask of the lanes below `count`, which may be negative or above `LANES`."""
     return builder.icmp_signed(
-        "<", _constant(_I32, range(LANES)), _repeat(builder, builder.trunc(count, _I32))
+        "<", _constant(_I32, range(LANES)), repeat(builder, builder.trunc(count, _I32))
     )
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, at: Any, mask: Any) -> Any:
     array = context.make_array(array_type)(context, builder, array)
     if numba.config.BOUNDSCHECK:
-        lanes = builder.add(_repeat(builder, at), _constant(at.type, range(LANES)))
-        outside = builder.icmp_unsigned(">=", lanes, _repeat(builder, array.nitems))
+        lanes = builder.add(repeat(builder, at), _constant(at.type, range(LANES)))
+        outside = builder.icmp_unsigned(">=", lanes, repeat(builder, array.nitems))
         with builder.if_then(_any(builder, outside if mask is None else builder.and_(outside, mask))):
             context.call_conv.return_user_exc(builder, IndexError, ("vector access is out of bounds",))
     stored = ir.VectorType(context.get_data_type(array_type.dtype), LANES)
@@ -126,6 +139,12 @@ def _any(builder: Any, mask: Any) -> Any:
     return builder.icmp_unsigned("!=", builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(LANES)(0))
 
 
+@step
+def whole_vectors(count: int) -> int:
+    """Round a count up to a multiple of `LANES`."""
+    return (count + LANES - 1) & -LANES
+
+
 @intrinsic
 def load(typing_context: Any, array: Any, at: Any) -> Any:
     """Return `array[at : at + LANES]`."""
@@ -164,14 +183,14 @@ def store_first(typing_context: Any, array: Any, at: Any, value: Any, count: Any
 def splat(typing_context: Any, array: Any, value: Any) -> Any:
     """Return `value` in every lane, in the type of vector that `array` loads as."""
     vector = vector_of(array)
-    return vector(array, vector.dtype), lambda context, builder, _, args: _repeat(builder, args[1])
+    return vector(array, vector.dtype), lambda context, builder, _, args: repeat(builder, args[1])
 
 
 def _as_vectors(context: Any, builder: Any, operands: Any, values: Any) -> list[Any]:
     """Broadcast the scalars among the operands, in the type of the vectors."""
     dtype = next(each.dtype for each in operands if isinstance(each, Vector))
     return [
-        value if isinstance(each, Vector) else _repeat(builder, context.cast(builder, value, each, dtype))
+        value if isinstance(each, Vector) else repeat(builder, context.cast(builder, value, each, dtype))
         for each, value in zip(operands, values, strict=True)
     ]
 
@@ -191,9 +210,7 @@ def lanewise(emit: Callable[..., Any], *operands: Any) -> Any:
 @intrinsic
 def fma(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
     """Return `a * b + c`, fused where the processor can."""
-    return lanewise(
-        lambda builder, *args: call(builder, "llvm.fmuladd.{}", args[0].type, list(args)), a, b, c
-    )
+    return lanewise(emit_fma, a, b, c)
 
 
 @intrinsic
@@ -234,77 +251,10 @@ def lane_sum(typing_context: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         value = args[0]
         for distance in (8, 4, 2, 1):
-            partners = _constant(_I32, [lane ^ distance for lane in range(LANES)])
-            value = builder.fadd(value, builder.shuffle_vector(value, value, partners))
+            value = builder.fadd(value, pick(builder, [lane ^ distance for lane in range(LANES)], value))
         return builder.extract_element(value, _I32(0))
 
     return vector.dtype(vector), generate
-
-
-def emit_transpose(builder: Any, rows: list[Any]) -> list[Any]:
-    """Emit the transpose of 16 vectors. Each round swaps one bit of the row with that bit of the lane."""
-    for bit in (1, 2, 4, 8):
-        low = _constant(_I32, [LANES + lane - bit if lane & bit else lane for lane in range(LANES)])
-        high = _constant(_I32, [LANES + lane if lane & bit else lane + bit for lane in range(LANES)])
-        rows = [
-            builder.shuffle_vector(rows[row & ~bit], rows[row | bit], high if row & bit else low)
-            for row in range(LANES)
-        ]
-    return rows
-
-
-@intrinsic
-def transpose_tile(
-    typing_context: Any,
-    target: Any,
-    target_at: Any,
-    target_stride: Any,
-    source: Any,
-    source_at: Any,
-    source_stride: Any,
-    rows: Any,
-    columns: Any,
-) -> Any:
-    """Copy up to 16 `rows` of up to 16 `columns` of `source`, transposed, to `target`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        to, to_at, to_stride, of, of_at, of_stride, row_count, column_count = args
-        number = to_at.type
-
-        def copy(whole: bool) -> None:
-            def mask(line: int, lines: Any, length: Any) -> Any:
-                present = builder.icmp_signed("<", number(line), lines)
-                return None if whole else first_lanes(builder, builder.select(present, length, number(0)))
-
-            def start(at: Any, stride: Any, line: int) -> Any:
-                return builder.add(at, builder.mul(stride, number(line)))
-
-            loaded = [
-                emit_load(
-                    context, builder, source, of, start(of_at, of_stride, n), mask(n, row_count, column_count)
-                )
-                for n in range(LANES)
-            ]
-            for n, value in enumerate(emit_transpose(builder, loaded)):
-                emit_store(
-                    context,
-                    builder,
-                    target,
-                    to,
-                    start(to_at, to_stride, n),
-                    value,
-                    mask(n, column_count, row_count),
-                )
-
-        full = [builder.icmp_signed(">=", count, number(LANES)) for count in (row_count, column_count)]
-        with builder.if_else(builder.and_(*full)) as (inner, edge):
-            with inner:
-                copy(whole=True)
-            with edge:
-                copy(whole=False)
-
-    size = types.intp
-    return types.none(target, size, size, source, size, size, size, size), generate
 
 
 def _define_operator(function: Any, emit: Callable[..., Any], result: Vector | None = None) -> None:

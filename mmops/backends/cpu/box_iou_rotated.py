@@ -8,8 +8,9 @@ from torch import Tensor
 
 from mmops.backends.cpu import _memory, _polygons, _threads, backend
 from mmops.backends.cpu._jit import kernel, step
+from mmops.backends.cpu._lanes import lane_bits, lowest_bit
 from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._polygons import SCRATCH, bounds_of, lane_bits, lowest_bit, overlaps
+from mmops.backends.cpu._polygons import SCRATCH, bounds_of, overlaps
 from mmops.backends.cpu._scratch import clear, indices, scratch
 from mmops.backends.cpu._simd import LANES, load_first
 from mmops.backends.cpu._threads import take

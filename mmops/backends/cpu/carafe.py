@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from mmops.backends.cpu import _memory, _threads, backend
+from mmops.backends.cpu._blocks import add_scaled, block_loader, dot, store_block
 from mmops.backends.cpu._jit import kernel, step
 from mmops.backends.cpu._memory import ALL_DTYPES, Array, flat, summed_dtype
+from mmops.backends.cpu._rows import is_channels_last, layout_of, read_rows, write_rows
 from mmops.backends.cpu._scratch import clear, scratch
-from mmops.backends.cpu._simd import LANES, fma, lane_sum, load, splat, store
-from mmops.backends.cpu._staging import is_channels_last, layout_of, read_rows, write_rows
+from mmops.backends.cpu._simd import LANES, lane_sum, splat
 from mmops.backends.cpu._threads import take
 
 _BLOCK = 4 * LANES
+_load_block = block_loader(4)
 
 
 class Sizes(NamedTuple):
@@ -32,28 +34,6 @@ class Sizes(NamedTuple):
     window: int
     scale: int
     bands: int
-
-
-@step
-def _load_block(rows: Array, pixel: int) -> Any:
-    at = pixel * _BLOCK
-    return load(rows, at), load(rows, at + LANES), load(rows, at + 2 * LANES), load(rows, at + 3 * LANES)
-
-
-@step
-def _store_block(rows: Array, pixel: int, block: Any) -> None:
-    for vector in range(4):
-        store(rows, pixel * _BLOCK + vector * LANES, block[vector])
-
-
-@step
-def _add_scaled(sums: Any, block: Any, weight: float) -> Any:
-    return (
-        fma(block[0], weight, sums[0]),
-        fma(block[1], weight, sums[1]),
-        fma(block[2], weight, sums[2]),
-        fma(block[3], weight, sums[3]),
-    )
 
 
 @step
@@ -74,10 +54,10 @@ def _reassemble_row(row: Array, ring: Array, masks: Array, s: Sizes, y: int) -> 
                 sums, slot, tap = (zero, zero, zero, zero), top, np.uintp(pixel)
                 for _ in range(s.window):
                     for source in range(slot * padded + x, slot * padded + x + s.window):
-                        sums = _add_scaled(sums, _load_block(ring, source), masks[tap])
+                        sums = add_scaled(sums, _load_block(ring, source * _BLOCK, _BLOCK), masks[tap])
                         tap += np.uintp(plane)
                     slot = slot + 1 if slot + 1 < s.window else 0
-                _store_block(row, pixel, sums)
+                store_block(row, pixel * _BLOCK, sums)
 
 
 @kernel
@@ -98,13 +78,19 @@ def _reassemble(
                 line = ring[(slot * padded + reach) * _BLOCK : (slot * padded + reach + s.width) * _BLOCK]
                 if 0 <= entering < s.height:
                     pixels = (entering * s.width, (entering + 1) * s.width)
-                    read_rows(line, _BLOCK, features, layout, image, pixels, channels)
+                    read_rows(line, (0, _BLOCK), features, layout, image, pixels, channels)
                 else:
                     clear(line)
                 if y >= top:
                     _reassemble_row(row, ring, group_masks[y * row_size :], s, y)
                     write_rows(
-                        row, _BLOCK, output, out_layout, image, (y * row_size, (y + 1) * row_size), channels
+                        row,
+                        (0, _BLOCK),
+                        output,
+                        out_layout,
+                        image,
+                        (y * row_size, (y + 1) * row_size),
+                        channels,
                     )
         task = take(queue)
 
@@ -117,20 +103,19 @@ def _differentiate_row(row: Array, ring: Array, masks: Array, grad_masks: Array,
     top, bottom = max(y - reach, 0), min(y + reach + 1, s.height)
     top_slot = top % s.window
     for x in range(s.width):
-        feature, sums, slot = _load_block(row, x), (zero, zero, zero, zero), top_slot
+        feature, sums, slot = _load_block(row, x * _BLOCK, _BLOCK), (zero, zero, zero, zero), top_slot
         for centre_y in range(top, bottom):
             for centre_x in range(max(x - reach, 0), min(x + reach + 1, s.width)):
                 tap = (y - centre_y + reach) * s.window + x - centre_x + reach
                 for sub_y in range(s.scale):
                     start = sub_y * out_width + centre_x * s.scale
                     for pixel in range(start, start + s.scale):
-                        grad = _load_block(ring, slot * row_size + pixel)
+                        grad = _load_block(ring, (slot * row_size + pixel) * _BLOCK, _BLOCK)
                         at = np.uintp(tap * plane + centre_y * row_size + pixel)
-                        sums = _add_scaled(sums, grad, masks[at])
-                        half = fma(grad[1], feature[1], grad[0] * feature[0])
-                        grad_masks[at] += lane_sum(fma(grad[3], feature[3], fma(grad[2], feature[2], half)))
+                        sums = add_scaled(sums, grad, masks[at])
+                        grad_masks[at] += lane_sum(dot(grad, feature))
             slot = slot + 1 if slot + 1 < s.window else 0
-        _store_block(row, x, sums)
+        store_block(row, x * _BLOCK, sums)
 
 
 @kernel
@@ -163,14 +148,14 @@ def _differentiate(
                         ring[entering % s.window * row_size * _BLOCK :],
                         (entering * row_size, (entering + 1) * row_size),
                     )
-                    read_rows(line, _BLOCK, grad_output, out_layout, image, pixels, channels)
+                    read_rows(line, (0, _BLOCK), grad_output, out_layout, image, pixels, channels)
                 if y >= top:
                     if is_partial:
                         clear(row)
                     pixels = (y * s.width, (y + 1) * s.width)
-                    read_rows(row, _BLOCK, features, layout, image, pixels, channels)
+                    read_rows(row, (0, _BLOCK), features, layout, image, pixels, channels)
                     _differentiate_row(row, ring, masks[at:], grad_masks[at:], s, y)
-                    write_rows(row, _BLOCK, grad_features, layout, image, pixels, channels)
+                    write_rows(row, (0, _BLOCK), grad_features, layout, image, pixels, channels)
         task = take(queue)
 
 

@@ -13,10 +13,11 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from mmops.backends.cpu import _bytes, _threads, backend
+from mmops.backends.cpu import _bytes, _memory, _threads, backend
 from mmops.backends.cpu._fan_out import PARALLEL_FOR, fan_out
 from mmops.backends.cpu._jit import kernel, step
 from mmops.backends.cpu._memory import Array
+from mmops.backends.cpu._simd import pick
 
 _BITS = 15
 _LANES = 64
@@ -46,7 +47,7 @@ def _emit_sum(builder: Any, row: Row, pairs: list[Any]) -> Any:
     for at, pair in enumerate(pairs):
         factors = _constants([*weights, 0][2 * at : 2 * at + 2] * lanes)
         products = builder.mul(builder.zext(pair, factors.type), factors)
-        even, odd = (_bytes.shuffle(builder, range(first, 2 * lanes, 2), products) for first in (0, 1))
+        even, odd = (pick(builder, range(first, 2 * lanes, 2), products) for first in (0, 1))
         total = builder.add(total, builder.add(even, odd))
     total = builder.ashr(total, _constants([_BITS] * lanes))
     lowest, highest = (bias + 255 * sum(extreme(weight, 0) for weight in weights) for extreme in (min, max))
@@ -59,13 +60,11 @@ def _emit_sum(builder: Any, row: Row, pairs: list[Any]) -> Any:
 def _emit_interleaved(builder: Any, rows: tuple[Row, ...], block: Any) -> Any:
     channels = len(rows[0]) - 1
     starts = range(0, block.type.count, channels)
-    picks = [pick for pick in map(_picked_channel, rows) if pick is not None]
+    picks = [each for each in map(_picked_channel, rows) if each is not None]
     if len(picks) == len(rows):
-        return _bytes.shuffle(builder, [start + pick for start in starts for pick in picks], block)
+        return pick(builder, [start + each for start in starts for each in picks], block)
     pairs = [
-        _bytes.shuffle(
-            builder, [start + min(c, channels - 1) for start in starts for c in (first, first + 1)], block
-        )
+        pick(builder, [start + min(c, channels - 1) for start in starts for c in (first, first + 1)], block)
         for first in range(0, channels, 2)
     ]
     packed = _constants([0] * len(starts))
@@ -74,17 +73,15 @@ def _emit_interleaved(builder: Any, rows: tuple[Row, ...], block: Any) -> Any:
             packed, builder.shl(_emit_sum(builder, row, pairs), _constants([8 * at] * len(starts)))
         )
     packed = builder.bitcast(packed, ir.VectorType(_bytes.BYTE, 4 * len(starts)))
-    return _bytes.shuffle(
-        builder, [4 * pixel + at for pixel in range(len(starts)) for at in range(len(rows))], packed
-    )
+    return pick(builder, [4 * pixel + at for pixel in range(len(starts)) for at in range(len(rows))], packed)
 
 
 def _emit_plane(builder: Any, row: Row, planes: list[Any]) -> Any:
-    if (pick := _picked_channel(row)) is not None:
-        return planes[pick]
+    if (picked := _picked_channel(row)) is not None:
+        return planes[picked]
     lanes = planes[0].type.count
     alternating = [lane + side for lane in range(lanes) for side in (0, lanes)]
-    pairs = [_bytes.shuffle(builder, alternating, *planes[at : at + 2]) for at in range(0, len(planes), 2)]
+    pairs = [pick(builder, alternating, *planes[at : at + 2]) for at in range(0, len(planes), 2)]
     return builder.trunc(_emit_sum(builder, row, pairs), planes[0].type)
 
 
@@ -154,7 +151,7 @@ def convert_color(x: Tensor, dim: int, weights: Sequence[int]) -> Tensor:
     shape = list(x.shape)
     sources, plane = shape[dim], math.prod(shape[dim:][1:])
     shape[dim] = len(weights) // (sources + 1)
-    result = _bytes.empty(x, shape)
+    result = _memory.empty(shape, torch.uint8)
     convert = _kernel_for(tuple(weights), sources, plane == 1)
     pixels = x.numel() // sources
     threads = _threads.thread_count(pixels * (sources + shape[dim]))

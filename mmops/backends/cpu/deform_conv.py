@@ -25,9 +25,9 @@ from mmops.backends.cpu._deform_gradients import gradients
 from mmops.backends.cpu._jit import kernel
 from mmops.backends.cpu._matmul import add_product
 from mmops.backends.cpu._memory import ALL_DTYPES, Array, flat
+from mmops.backends.cpu._rows import is_channels_last, write_rows
 from mmops.backends.cpu._scratch import clear, indices, scratch
 from mmops.backends.cpu._simd import LANES, splat, store
-from mmops.backends.cpu._staging import is_channels_last, write_rows
 from mmops.backends.cpu._threads import take
 
 # Rows of a block of columns that forward multiplies at once. They fill most of a first-level cache.
@@ -79,7 +79,7 @@ def _convolve(
                 )
         # A row here is a channel and not a pixel, so the two memory formats change places.
         layout = (s.positions, outputs, not channels_last)
-        write_rows(sums, TILE, output, layout, image, (0, outputs), (start, start + count))
+        write_rows(sums, (0, TILE), output, layout, image, (0, outputs), (start, start + count))
         task = take(queue)
 
 

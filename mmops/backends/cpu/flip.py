@@ -16,10 +16,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from mmops.backends.cpu import _bytes, _threads, backend
+from mmops.backends.cpu import _bytes, _memory, _threads, backend
 from mmops.backends.cpu._fan_out import PARALLEL_FOR, fan_out
 from mmops.backends.cpu._jit import kernel, step
 from mmops.backends.cpu._memory import Array
+from mmops.backends.cpu._simd import pick
 
 
 @intrinsic(prefer_literal=True)
@@ -32,7 +33,7 @@ def _reverse_block(
         size, pixels = pixel.literal_value, count.literal_value
         block = _bytes.load(context, builder, of, args[2], args[3], size * pixels)
         lanes = [at * size + byte for at in reversed(range(pixels)) for byte in range(size)]
-        _bytes.store(context, builder, to, args[0], args[1], _bytes.shuffle(builder, lanes, block))
+        _bytes.store(context, builder, to, args[0], args[1], pick(builder, lanes, block))
 
     is_constant = isinstance(pixel, types.IntegerLiteral) and isinstance(count, types.IntegerLiteral)
     return (types.none(to, types.intp, of, types.intp, pixel, count), generate) if is_constant else None
@@ -126,7 +127,7 @@ def _flip(
 @backend.kernel("flip")
 def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     shape = x.shape
-    result = _bytes.empty(x, shape)
+    result = _memory.empty(shape, x.dtype)
     flipped = [dim % len(shape) for dim in dims if shape[dim] > 1]
     if not flipped:
         return result.copy_(x)

@@ -10,9 +10,9 @@ from mmops.backends.cpu import _memory, backend
 from mmops.backends.cpu._jit import kernel
 from mmops.backends.cpu._lanes import first_lane
 from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._overlap import PARTS, file_box, filed_boxes, iou, padded, read_box
+from mmops.backends.cpu._overlap import PARTS, file_box, filed_boxes, iou, read_box
 from mmops.backends.cpu._scratch import clear, indices, scratch
-from mmops.backends.cpu._simd import LANES
+from mmops.backends.cpu._simd import LANES, whole_vectors
 
 
 @backend.kernel("nms_match", dtypes=_memory.WIDE_DTYPES)
@@ -24,7 +24,7 @@ def nms_match(boxes: Tensor, iou_threshold: float) -> Tensor:
 
 @kernel
 def _match(leaders: Array, boxes: Array, iou_threshold: float) -> None:
-    table, kept, count = scratch(boxes, PARTS * padded(len(leaders))), indices(len(leaders)), 0
+    table, kept, count = scratch(boxes, PARTS * whole_vectors(len(leaders))), indices(len(leaders)), 0
     offset = boxes.dtype.type(0)
     clear(table)
     for row in range(len(leaders)):

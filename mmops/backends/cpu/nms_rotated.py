@@ -17,9 +17,9 @@ from torch import Tensor
 
 from mmops.backends.cpu import _memory, _polygons, _sorting, _threads, backend
 from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._lanes import prefetch
+from mmops.backends.cpu._lanes import lane_bits, lowest_bit, prefetch
 from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._polygons import FIELDS, SCRATCH, bounds_of, lane_bits, lowest_bit, overlaps
+from mmops.backends.cpu._polygons import FIELDS, SCRATCH, bounds_of, overlaps
 from mmops.backends.cpu._scratch import indices, scratch
 from mmops.backends.cpu._simd import LANES, load, maximum, minimum
 from mmops.backends.cpu._threads import take

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from mmops.backends.cpu import _averaging, _binwise, _memory, _pooling, backend
 from mmops.backends.cpu._bins import Pooling, X, Y, bin_axis, roi_axis, sample_at, samples_near_map
+from mmops.backends.cpu._binwise import larger, room_for_maxima
 from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._memory import Array
+from mmops.backends.cpu._memory import Array, flat
 from mmops.backends.cpu._simd import LANES, fma, is_nan, load, load_first, splat, store, where
 
 
@@ -28,7 +29,8 @@ def roi_align(
     call = _pooling.describe(input, output_size, scale, ratio, aligned)
     if mode == "avg":
         return _averaging.forward(input, rois, None, call)
-    return _pooling.pool_binwise(_pool_max, input, rois, call)
+    boxes = flat(rois)
+    return _pooling.pool(_pool_max, input, boxes, boxes[:0], boxes, call)
 
 
 @roi_align.backward(deterministic=True)
@@ -45,15 +47,20 @@ def roi_align_backward(
     call = _pooling.describe(input, output_size, scale, ratio, aligned)
     if mode == "avg":
         return _averaging.input_gradient(grad_output, input, rois, None, call)
-    return _pooling.spread_binwise(_spread_max, grad_output, input, rois, call)
+    return _pooling.spread(_spread_max, grad_output, input, flat(rois), flat(rois), call, reads=True)
 
 
 @step
-def _samples_of(rois: Array, roi: int, bin: int, call: Pooling) -> tuple[Any, Any]:
+def _frame(rois: Array, roi: int, call: Pooling) -> tuple[Any, ...]:
+    return rois, roi_axis(rois, roi, Y, call)[0], roi_axis(rois, roi, X, call)[0]
+
+
+@step
+def _samples_of(frame: Any, bin: Any, call: Pooling) -> tuple[Any, Any]:
     """Return the axis, first sample and count along y and along x. The counts of a NaN bin are -1."""
+    rois, down, across = frame
     zero = rois.dtype.type(0)
-    axis_y = bin_axis(roi_axis(rois, roi, Y, call)[0], bin // call.bins_x, zero, rois)
-    axis_x = bin_axis(roi_axis(rois, roi, X, call)[0], bin % call.bins_x, zero, rois)
+    axis_y, axis_x = bin_axis(down, bin[0], zero, rois), bin_axis(across, bin[1], zero, rois)
     if not (math.isfinite(axis_y[0]) and math.isfinite(axis_x[0])):
         return (axis_y, zero, -1), (axis_x, zero, -1)
     first_y, count_y = samples_near_map(axis_y, call.height, call.ratio, rois)
@@ -62,87 +69,70 @@ def _samples_of(rois: Array, roi: int, bin: int, call: Pooling) -> tuple[Any, An
 
 
 @step
-def _corners(y: Any, x: Any, width: int, like: Array) -> tuple[Any, Any]:
-    """Return the four pixels of a sample and their weights."""
+def _corners(y: Any, x: Any, maps: Any, like: Array) -> tuple[Any, Any]:
+    """Return where in `maps` the four pixels of a sample are, and their weights."""
     real = like.dtype.type
     down, right = real(y[2]), real(x[2])
     up, left = real(1) - down, real(1) - right
-    pixels = y[0] * width + x[0], y[0] * width + x[1], y[1] * width + x[0], y[1] * width + x[1]
+    upper, lower, before, after = (
+        maps[1] + y[0] * maps[2],
+        maps[1] + y[1] * maps[2],
+        x[0] * maps[3],
+        x[1] * maps[3],
+    )
+    pixels = upper + before, upper + after, lower + before, lower + after
     return pixels, (up * left, up * right, down * left, down * right)
 
 
 @step
-def _interpolate(rows: Array, at: int, count: int, y: Any, x: Any, call: Pooling, like: Array) -> Any:
-    """Return one sample of up to 16 channels. `at` is their place in the image's first pixel."""
+def _interpolate(maps: Any, channel: int, count: int, y: Any, x: Any, like: Array) -> Any:
+    """Return one sample of up to 16 channels."""
     value = splat(like, 0)
     if y[0] >= 0 and x[0] >= 0:
-        pixels, weights = _corners(y, x, call.width, like)
+        pixels, weights = _corners(y, x, maps, like)
         for corner in range(4):
-            value = value + load_first(rows, at + pixels[corner] * call.channels, count) * weights[corner]
+            value = value + load_first(maps[0], pixels[corner] + channel, count - channel) * weights[corner]
     return value
 
 
 @step
 def _pool_bin(
-    tile: Array, at: int, rows: Array, rois: Array, roi: int, bin: int, channels: Any, call: Pooling
+    tile: Array, at: int, maps: Any, count: int, taps: Any, frame: Any, bin: Any, call: Pooling
 ) -> None:
-    (axis_y, first_y, count_y), (axis_x, first_x, count_x) = _samples_of(rois, roi, bin, call)
-    count, origin = (
-        channels[1] - channels[0],
-        int(rois[5 * roi]) * call.height * call.width * call.channels + channels[0],
-    )
+    (axis_y, first_y, count_y), (axis_x, first_x, count_x) = _samples_of(frame, bin, call)
+    start = splat(tile, math.nan if count_y < 0 else -math.inf if count_y * count_x else 0.0)
     for channel in range(0, count, LANES):
-        store(
-            tile,
-            at + channel,
-            splat(tile, math.nan if count_y < 0 else -math.inf if count_y * count_x else 0.0),
-        )
+        store(tile, at + channel, start)
     for row in range(count_y):
-        y = sample_at(axis_y, first_y, row, call.height, rois)
+        y = sample_at(axis_y, first_y, row, call.height, frame[0])
         for column in range(count_x):
-            x = sample_at(axis_x, first_x, column, call.width, rois)
+            x = sample_at(axis_x, first_x, column, call.width, frame[0])
             for channel in range(0, count, LANES):
-                value = _interpolate(rows, origin + channel, count - channel, y, x, call, tile)
-                largest = load(tile, at + channel)
-                store(tile, at + channel, where((value > largest) | is_nan(value), value, largest))
+                value = _interpolate(maps, channel, count, y, x, tile)
+                store(tile, at + channel, larger(value, load(tile, at + channel)))
 
 
 @step
 def _spread_bin(
-    sums: Array,
-    tile: Array,
-    at: int,
-    largest: Array,
-    rows: Array,
-    rois: Array,
-    roi: int,
-    bin: int,
-    channels: Any,
-    call: Pooling,
+    tile: Array, at: int, sums: Any, maps: Any, count: int, taps: Any, frame: Any, bin: Any, call: Pooling
 ) -> None:
     """The first sample that equals the largest takes the gradient, and leaves 0 for the others."""
-    _pool_bin(largest, 0, rows, rois, roi, bin, channels, call)
-    (axis_y, first_y, count_y), (axis_x, first_x, count_x) = _samples_of(rois, roi, bin, call)
-    count, origin = (
-        channels[1] - channels[0],
-        int(rois[5 * roi]) * call.height * call.width * call.channels + channels[0],
-    )
+    largest, totals = taps[1], sums[0]
+    _pool_bin(largest, 0, maps, count, taps, frame, bin, call)
+    (axis_y, first_y, count_y), (axis_x, first_x, count_x) = _samples_of(frame, bin, call)
     for row in range(count_y):
-        y = sample_at(axis_y, first_y, row, call.height, rois)
+        y = sample_at(axis_y, first_y, row, call.height, frame[0])
         for column in range(count_x):
-            x = sample_at(axis_x, first_x, column, call.width, rois)
-            pixels, weights = _corners(y, x, call.width, sums)
+            x = sample_at(axis_x, first_x, column, call.width, frame[0])
+            pixels, weights = _corners(y, x, sums, tile)
             for channel in range(0, count, LANES):
-                value = _interpolate(rows, origin + channel, count - channel, y, x, call, tile)
-                claims, unclaimed = (
-                    (value == load(largest, channel)) | is_nan(value),
-                    load(tile, at + channel),
-                )
+                value, unclaimed = _interpolate(maps, channel, count, y, x, tile), load(tile, at + channel)
+                claims = (value == load(largest, channel)) | is_nan(value)
                 store(tile, at + channel, where(claims, 0, unclaimed))
                 for corner in range(4 if y[0] >= 0 and x[0] >= 0 else 0):
-                    to = pixels[corner] * len(largest) + channel
-                    store(sums, to, fma(where(claims, unclaimed, 0), weights[corner], load(sums, to)))
+                    to = pixels[corner] + channel
+                    store(totals, to, fma(where(claims, unclaimed, 0), weights[corner], load(totals, to)))
 
 
-_pool_max = _binwise.pooling_kernel(_pool_bin)
-_spread_max = _binwise.spreading_kernel(_spread_bin)
+_pool_max = _binwise.pooling_kernel(room_for_maxima, _frame, _pool_bin)
+_spread_max = _binwise.spreading_kernel(room_for_maxima, _frame, _spread_bin)

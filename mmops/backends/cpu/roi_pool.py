@@ -9,23 +9,25 @@ from torch import Tensor
 
 from mmops.backends.cpu import _binwise, _memory, _pooling, backend
 from mmops.backends.cpu._bins import Pooling, X, Y
+from mmops.backends.cpu._binwise import larger, room_for_maxima
+from mmops.backends.cpu._blocks import store_block
 from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._memory import Array
+from mmops.backends.cpu._memory import Array, flat
 from mmops.backends.cpu._simd import LANES, is_nan, load, load_first, splat, store, where
 
 
 @backend.kernel("roi_pool", dtypes=_memory.ALL_DTYPES, memory_format=_pooling.FORMATS)
 def roi_pool(input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float) -> Tensor:
-    return _pooling.pool_binwise(_pool, input, rois, _pooling.describe(input, output_size, scale))
+    boxes = flat(rois)
+    return _pooling.pool(_pool, input, boxes, boxes[:0], boxes, _pooling.describe(input, output_size, scale))
 
 
 @roi_pool.backward(deterministic=True)
 def roi_pool_backward(
     grad_output: Tensor, input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float
 ) -> Tensor:
-    return _pooling.spread_binwise(
-        _spread, grad_output, input, rois, _pooling.describe(input, output_size, scale)
-    )
+    boxes, call = flat(rois), _pooling.describe(input, output_size, scale)
+    return _pooling.spread(_spread, grad_output, input, boxes, boxes, call, reads=True)
 
 
 @step
@@ -44,73 +46,57 @@ def _span(
 
 
 @step
-def _window(rois: Array, roi: int, bin: int, call: Pooling) -> tuple[Any, Any]:
-    y = _span(rois, roi, Y, bin // call.bins_x, call.bins_y, call.height, call.scale)
-    return y, _span(rois, roi, X, bin % call.bins_x, call.bins_x, call.width, call.scale)
+def _frame(rois: Array, roi: int, call: Pooling) -> tuple[Array, int]:
+    return rois, roi
 
 
 @step
-def _larger(values: Any, largest: Any) -> Any:
-    return where((values > largest) | is_nan(values), values, largest)
+def _window(frame: Any, bin: Any, call: Pooling) -> tuple[Any, Any]:
+    y = _span(frame[0], frame[1], Y, bin[0], call.bins_y, call.height, call.scale)
+    return y, _span(frame[0], frame[1], X, bin[1], call.bins_x, call.width, call.scale)
 
 
 @step
 def _pool_bin(
-    tile: Array, at: int, rows: Array, rois: Array, roi: int, bin: int, channels: Any, call: Pooling
+    tile: Array, at: int, maps: Any, count: int, taps: Any, frame: Any, bin: Any, call: Pooling
 ) -> None:
-    (top, bottom, finite_y), (left, right, finite_x) = _window(rois, roi, bin, call)
-    count, first_row = channels[1] - channels[0], int(rois[5 * roi]) * call.height
-    start = splat(
-        tile, -math.inf if top < bottom and left < right else 0.0 if finite_y and finite_x else math.nan
-    )
+    (top, bottom, finite_y), (left, right, finite_x) = _window(frame, bin, call)
+    rows, origin, pitch, stride = maps
+    is_filled = top < bottom and left < right
+    start = splat(tile, -math.inf if is_filled else 0.0 if finite_y and finite_x else math.nan)
     whole = count - count % (4 * LANES)
     for channel in range(0, whole, 4 * LANES):
         m0 = m1 = m2 = m3 = start
         for y in range(top, bottom):
             for x in range(left, right):
-                pixel = ((first_row + y) * call.width + x) * call.channels + channels[0] + channel
-                m0, m1 = _larger(load(rows, pixel), m0), _larger(load(rows, pixel + 16), m1)
-                m2, m3 = _larger(load(rows, pixel + 32), m2), _larger(load(rows, pixel + 48), m3)
-        largest = (m0, m1, m2, m3)
-        for vector in range(4):
-            store(tile, at + channel + vector * LANES, largest[vector])
+                pixel = origin + y * pitch + x * stride + channel
+                m0, m1 = larger(load(rows, pixel), m0), larger(load(rows, pixel + 16), m1)
+                m2, m3 = larger(load(rows, pixel + 32), m2), larger(load(rows, pixel + 48), m3)
+        store_block(tile, at + channel, (m0, m1, m2, m3))
     for channel in range(whole, count, LANES):
         m0 = start
         for y in range(top, bottom):
             for x in range(left, right):
-                pixel = ((first_row + y) * call.width + x) * call.channels + channels[0] + channel
-                m0 = _larger(load_first(rows, pixel, count - channel), m0)
+                m0 = larger(load_first(rows, origin + y * pitch + x * stride + channel, count - channel), m0)
         store(tile, at + channel, m0)
 
 
 @step
 def _spread_bin(
-    sums: Array,
-    tile: Array,
-    at: int,
-    largest: Array,
-    rows: Array,
-    rois: Array,
-    roi: int,
-    bin: int,
-    channels: Any,
-    call: Pooling,
+    tile: Array, at: int, sums: Any, maps: Any, count: int, taps: Any, frame: Any, bin: Any, call: Pooling
 ) -> None:
     """The first pixel that equals the largest takes the gradient, and leaves 0 for the others."""
-    _pool_bin(largest, 0, rows, rois, roi, bin, channels, call)
-    (top, bottom, _), (left, right, _) = _window(rois, roi, bin, call)
-    count, origin = channels[1] - channels[0], int(rois[5 * roi]) * call.height * call.width
+    _pool_bin(taps[1], 0, maps, count, taps, frame, bin, call)
+    (top, bottom, _), (left, right, _) = _window(frame, bin, call)
     for channel in range(0, count, LANES):
-        unclaimed, wanted = load(tile, at + channel), load(largest, channel)
+        unclaimed, largest = load(tile, at + channel), load(taps[1], channel)
         for y in range(top, bottom):
-            for pixel in range(y * call.width + left, y * call.width + right):
-                values = load_first(
-                    rows, (origin + pixel) * call.channels + channels[0] + channel, count - channel
-                )
-                claims, to = (values == wanted) | is_nan(values), pixel * len(largest) + channel
-                store(sums, to, load(sums, to) + where(claims, unclaimed, 0))
+            for x in range(left, right):
+                values = load_first(maps[0], maps[1] + y * maps[2] + x * maps[3] + channel, count - channel)
+                claims, to = (values == largest) | is_nan(values), y * sums[2] + x * sums[3] + channel
+                store(sums[0], to, load(sums[0], to) + where(claims, unclaimed, 0))
                 unclaimed = where(claims, 0, unclaimed)
 
 
-_pool = _binwise.pooling_kernel(_pool_bin)
-_spread = _binwise.spreading_kernel(_spread_bin)
+_pool = _binwise.pooling_kernel(room_for_maxima, _frame, _pool_bin)
+_spread = _binwise.spreading_kernel(room_for_maxima, _frame, _spread_bin)

@@ -16,9 +16,9 @@ from mmops.backends.cpu import _memory, _sorting, _threads, backend
 from mmops.backends.cpu._jit import kernel, step
 from mmops.backends.cpu._lanes import exp_negative, first_lane
 from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._overlap import PARTS, file_box, filed_box, filed_boxes, iou, padded, read_box
+from mmops.backends.cpu._overlap import PARTS, file_box, filed_box, filed_boxes, iou, read_box
 from mmops.backends.cpu._scratch import clear, indices, scratch
-from mmops.backends.cpu._simd import LANES, load, maximum, splat, store, where
+from mmops.backends.cpu._simd import LANES, load, maximum, splat, store, where, whole_vectors
 from mmops.backends.cpu._threads import take
 
 _METHODS = ("linear", "naive", "gaussian")
@@ -108,8 +108,8 @@ def _select(
     while group < len(bounds) - 1:
         count = bounds[group + 1] - bounds[group]
         table, live, names = (
-            scratch(boxes, PARTS * padded(count)),
-            scratch(boxes, padded(count)),
+            scratch(boxes, PARTS * whole_vectors(count)),
+            scratch(boxes, whole_vectors(count)),
             indices(count),
         )
         clear(table)

@@ -1,0 +1,67 @@
+"""Memory for large tensors, which is kept for the next call.
+
+The C allocator gives a large block back to the system when it is freed, and the system must then clear
+fresh pages for the next. That takes about as long as a kernel does. A kept block is marked `MADV_FREE`, so
+the system still takes its pages as soon as anything else needs them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import sys
+import weakref
+
+import numpy as np
+
+AVAILABLE = sys.platform == "linux" and hasattr(mmap, "MADV_FREE")
+SMALLEST = 8 << 20
+_MOST_BLOCKS, _MOST_BYTES = 8, 1 << 30
+_HUGE_PAGE = 2 << 20
+
+# Oldest first. A block can come back in any thread, and in the middle of a function here, so there is no
+# lock: each change is one call of the list.
+_kept: list[mmap.mmap] = []
+
+
+def allocate(size: int) -> np.ndarray:
+    """Return `size` bytes. Their block is kept once the array, and all that views it, are gone."""
+    block = _reuse(size) or _map(size)
+    array = np.frombuffer(block, np.uint8, size)
+    weakref.finalize(array, _keep, block).atexit = False
+    return array
+
+
+def release() -> None:
+    """Give all kept blocks back to the system."""
+    _kept.clear()
+
+
+def _reuse(size: int) -> mmap.mmap | None:
+    for block in sorted(_kept, key=len):
+        if size <= len(block) <= 2 * size:
+            with contextlib.suppress(ValueError):  # Another thread was quicker.
+                _kept.remove(block)
+                return block
+    return None
+
+
+def _map(size: int) -> mmap.mmap:
+    """Leave room for the next call to be somewhat larger. Pages that are never written cost nothing."""
+    unit = max(1 << size.bit_length() - 3, _HUGE_PAGE)
+    try:
+        block = mmap.mmap(-1, -(-size // unit) * unit, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"can't allocate {size:,} bytes") from error
+    with contextlib.suppress(OSError):  # A system may be built without huge pages.
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def _keep(block: mmap.mmap) -> None:
+    with contextlib.suppress(OSError, IndexError):  # Locked memory can't be marked, and so is not kept.
+        if len(block) <= _MOST_BYTES:
+            block.madvise(mmap.MADV_FREE)
+            _kept.append(block)
+        while len(_kept) > _MOST_BLOCKS or sum(map(len, _kept[:])) > _MOST_BYTES:
+            _kept.pop(0)
