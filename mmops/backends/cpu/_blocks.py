@@ -12,7 +12,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from mmops.backends.cpu._jit import step
+from mmops.backends.cpu._processor import HAS_WIDE_REGISTERS
 from mmops.backends.cpu._simd import LANES, emit_fma, emit_load, emit_store, first_lanes, repeat, vector_of
+
+# The longest block leaves registers for what is added to it.
+_LONG, _MIDDLE = (8, 4) if HAS_WIDE_REGISTERS else (4, 2)
 
 
 def _starts(builder: Any, at: Any, vectors: int) -> list[Any]:
@@ -86,23 +90,23 @@ def dot(typing_context: Any, one: Any, other: Any) -> Any:
 
 
 def over_channels(make: Callable[[Any, Any], Any]) -> Any:
-    """Return a step `(channels, args)` that covers the channels with blocks of 8, then 4, then 1 vector.
+    """Return a step `(channels, args)` that covers the channels with ever shorter blocks, down to one vector.
 
     `make(load, fill)` returns the step `(channel, count, args)` for one length of block.
     """
-    long, middle, short = (make(block_loader(vectors), block_filler(vectors)) for vectors in (8, 4, 1))
+    long, middle, short = (make(block_loader(vectors), block_filler(vectors)) for vectors in (_LONG, _MIDDLE, 1))
 
     @step
     def cover(channels: int, args: Any) -> None:
         channel = 0
         while channel < channels:
             count = channels - channel
-            if count >= 8 * LANES:
+            if count >= _LONG * LANES:
                 long(channel, count, args)
-                channel += 8 * LANES
-            elif count >= 4 * LANES:
+                channel += _LONG * LANES
+            elif count >= _MIDDLE * LANES:
                 middle(channel, count, args)
-                channel += 4 * LANES
+                channel += _MIDDLE * LANES
             else:
                 short(channel, count, args)
                 channel += LANES

@@ -11,17 +11,17 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from mmops.backends.cpu import _simd
 from mmops.backends.cpu._jit import step
 from mmops.backends.cpu._memory import Array
+from mmops.backends.cpu._processor import HAS_WIDE_REGISTERS
 from mmops.backends.cpu._simd import LANES
 
-# The sums that stay in registers: ROWS rows of VECTORS vectors. Without AVX-512 a vector takes 2 or 4.
+# The sums that stay in registers: ROWS rows of VECTORS vectors.
 ROWS = 6
-VECTORS = 4 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else 1
+VECTORS = 4 if HAS_WIDE_REGISTERS else 1
 
 
 @intrinsic

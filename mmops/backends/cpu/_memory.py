@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import math
-import platform
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from numba.core.codegen import get_host_cpu_features
 from torch import Tensor
 
 from mmops.backends.cpu import _pages
+from mmops.backends.cpu._processor import CONVERTS_FLOAT16
 
 Array = Any  # A NumPy array, in Python or in a kernel.
 
 WIDE_DTYPES = (torch.float32, torch.float64)
-_CONVERTS_FLOAT16 = "+f16c" in get_host_cpu_features() or platform.machine().lower() in ("arm64", "aarch64")
 # For kernels that reach their features through `_simd` alone. Otherwise the dispatcher widens a copy.
-ALL_DTYPES = (*WIDE_DTYPES, torch.bfloat16, *[torch.float16] * _CONVERTS_FLOAT16)
+ALL_DTYPES = (*WIDE_DTYPES, torch.bfloat16, *[torch.float16] * CONVERTS_FLOAT16)
 
 # Numba has no half floats, so they travel as these integers, which `_simd` converts on load and store.
 _HALF_AS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}

@@ -1,8 +1,8 @@
 """Memory for large tensors, which is kept for the next call.
 
 The C allocator gives a large block back to the system when it is freed, and the system must then clear
-fresh pages for the next. That takes about as long as a kernel does. A kept block is marked `MADV_FREE`, so
-the system still takes its pages as soon as anything else needs them.
+fresh pages for the next. That takes about as long as a kernel does. All but small blocks are marked
+`MADV_FREE`, so the system still takes their pages as soon as anything else needs them.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ import weakref
 import numpy as np
 
 AVAILABLE = sys.platform == "linux" and hasattr(mmap, "MADV_FREE")
-SMALLEST = 8 << 20
+SMALLEST = 4 << 20
 _MOST_BLOCKS, _MOST_BYTES = 8, 1 << 30
 _HUGE_PAGE = 2 << 20
+_SMALL = 8 << 20  # Marking a block stops the other cores, which would show in a call as short as these.
 
 # Oldest first. A block can come back in any thread, and in the middle of a function here, so there is no
 # lock: each change is one call of the list.
@@ -61,7 +62,8 @@ def _map(size: int) -> mmap.mmap:
 def _keep(block: mmap.mmap) -> None:
     with contextlib.suppress(OSError, IndexError):  # Locked memory can't be marked, and so is not kept.
         if len(block) <= _MOST_BYTES:
-            block.madvise(mmap.MADV_FREE)
+            if len(block) > _SMALL:
+                block.madvise(mmap.MADV_FREE)
             _kept.append(block)
         while len(_kept) > _MOST_BLOCKS or sum(map(len, _kept[:])) > _MOST_BYTES:
             _kept.pop(0)

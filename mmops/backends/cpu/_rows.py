@@ -51,7 +51,8 @@ def _copier(reads: bool) -> Any:
         for run in range(first, end, RUN):
             for channel in range(channels[0], channels[1], LANES):
                 count, plane = min(channels[1] - channel, LANES), (item * all_channels + channel) * all_pixels
-                for pixel in range(run, min(run + RUN, end), LANES):
+                for start in range(run, min(run + RUN, end), LANES):
+                    pixel = max(min(start, end - LANES), first)  # An overlap is quicker than an edge.
                     in_rows, in_maps = (
                         (origin + pixel * stride + channel, stride),
                         (plane + pixel, all_pixels),

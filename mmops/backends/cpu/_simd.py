@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numba
@@ -18,6 +19,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from mmops.backends.cpu._jit import step
+from mmops.backends.cpu._processor import HAS_WIDE_REGISTERS
 
 LANES = 16
 _I32 = ir.IntType(32)
@@ -126,6 +128,23 @@ def emit_store(
         call(builder, "llvm.masked.store.{}.p0", ir.VoidType(), [value, address, _I32(1), mask])
 
 
+def emit_first_lanes(builder: Any, count: Any, access: Callable[[Any], Any]) -> Any:
+    """Emit `access(mask)` for the lanes below `count`. Where masks are slow, whole vectors go without."""
+    if HAS_WIDE_REGISTERS:
+        return access(first_lanes(builder, count))
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
+        with whole:
+            outcomes = [(access(None), builder.block)]
+        with part:
+            outcomes.append((access(first_lanes(builder, count)), builder.block))
+    if outcomes[0][0] is None:
+        return None
+    value = builder.phi(outcomes[0][0].type)
+    for outcome in outcomes:
+        value.add_incoming(*outcome)
+    return value
+
+
 def _round_to_bfloat16(builder: Any, value: Any) -> Any:
     bits, sixteen = builder.bitcast(value, ir.VectorType(_I32, LANES)), _constant(_I32, 16)
     to_even = builder.add(
@@ -156,7 +175,7 @@ def load_first(typing_context: Any, array: Any, at: Any, count: Any) -> Any:
     """Load only the first `count` lanes, and give 0 in the others."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return emit_load(context, builder, array, args[0], args[1], first_lanes(builder, args[2]))
+        return emit_first_lanes(builder, args[2], partial(emit_load, context, builder, array, *args[:2]))
 
     return vector_of(array)(array, types.intp, types.intp), generate
 
@@ -174,7 +193,7 @@ def store_first(typing_context: Any, array: Any, at: Any, value: Any, count: Any
     """Store only the first `count` lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        emit_store(context, builder, array, args[0], args[1], args[2], first_lanes(builder, args[3]))
+        emit_first_lanes(builder, args[3], partial(emit_store, context, builder, array, *args[:3]))
 
     return types.none(array, types.intp, vector_of(array), types.intp), generate
 

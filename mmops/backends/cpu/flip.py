@@ -19,8 +19,11 @@ from torch import Tensor
 from mmops.backends.cpu import _bytes, _memory, _threads, backend
 from mmops.backends.cpu._fan_out import PARALLEL_FOR, fan_out
 from mmops.backends.cpu._jit import kernel, step
+from mmops.backends.cpu._lanes import prefetch
 from mmops.backends.cpu._memory import Array
 from mmops.backends.cpu._simd import pick
+
+_BLOCK = 64  # Bytes: a cache line.
 
 
 @intrinsic(prefer_literal=True)
@@ -49,15 +52,26 @@ def _copy(typing_context: Any, to: Any, to_at: Any, of: Any, of_at: Any, count: 
     return types.none(to, types.intp, of, types.intp, types.intp), generate
 
 
+@step
+def _copy_long(to: Array, to_at: int, of: Array, of_at: int, count: int) -> None:
+    """Copy a block or more, while fetching the run before it. On some processors `memcpy` is slower."""
+    for start in range(0, count - _BLOCK, _BLOCK):
+        prefetch(of, of_at + start - count)
+        _reverse_block(to, to_at + start, of, of_at + start, _BLOCK, 1)
+    _reverse_block(to, to_at + count - _BLOCK, of, of_at + count - _BLOCK, _BLOCK, 1)
+
+
 def _block_reverser(pixel: int, block: int) -> Any:
     @step
-    def reverse(to: Array, to_at: int, of: Array, of_end: int, count: int) -> None:
+    def reverse(to: Array, to_at: int, of: Array, of_end: int, count: int, ahead: int) -> None:
         if count < block:
             for at in range(count):
                 _reverse_block(to, to_at + at * pixel, of, of_end - (at + 1) * pixel, pixel, 1)
             return
         for start in range(0, count, block):
             at = min(start, count - block)  # The last block overlaps the one before.
+            for part in range(0, block * pixel, _BLOCK):
+                prefetch(of, of_end + at * pixel + part + ahead)
             _reverse_block(to, to_at + at * pixel, of, of_end - (at + block) * pixel, pixel, block)
 
     return reverse
@@ -65,30 +79,33 @@ def _block_reverser(pixel: int, block: int) -> Any:
 
 # One to four channels of 8, 16 or 32 bits.
 _reverse_1, _reverse_2, _reverse_4, _reverse_8, _reverse_16 = (
-    _block_reverser(n, 64 // n) for n in (1, 2, 4, 8, 16)
+    _block_reverser(n, _BLOCK // n) for n in (1, 2, 4, 8, 16)
 )
-_reverse_3, _reverse_6, _reverse_12 = (_block_reverser(n, 192 // n) for n in (3, 6, 12))
+_reverse_3, _reverse_6, _reverse_12 = (_block_reverser(n, 3 * _BLOCK // n) for n in (3, 6, 12))
 
 
 @step
-def _reverse(to: Array, to_at: int, of: Array, of_end: int, count: int, pixel: int) -> None:
-    """Write the `count` pixels that end at `of_end`, last first."""
+def _reverse(to: Array, to_at: int, of: Array, of_end: int, count: int, pixel: int, ahead: int) -> None:
+    """Write the `count` pixels that end at `of_end`, last first. The next line starts `ahead` of there."""
     if pixel == 1:
-        _reverse_1(to, to_at, of, of_end, count)
+        _reverse_1(to, to_at, of, of_end, count, ahead)
     elif pixel == 2:
-        _reverse_2(to, to_at, of, of_end, count)
+        _reverse_2(to, to_at, of, of_end, count, ahead)
     elif pixel == 3:
-        _reverse_3(to, to_at, of, of_end, count)
+        _reverse_3(to, to_at, of, of_end, count, ahead)
     elif pixel == 4:
-        _reverse_4(to, to_at, of, of_end, count)
+        _reverse_4(to, to_at, of, of_end, count, ahead)
     elif pixel == 6:
-        _reverse_6(to, to_at, of, of_end, count)
+        _reverse_6(to, to_at, of, of_end, count, ahead)
     elif pixel == 8:
-        _reverse_8(to, to_at, of, of_end, count)
+        _reverse_8(to, to_at, of, of_end, count, ahead)
     elif pixel == 12:
-        _reverse_12(to, to_at, of, of_end, count)
+        _reverse_12(to, to_at, of, of_end, count, ahead)
     elif pixel == 16:
-        _reverse_16(to, to_at, of, of_end, count)
+        _reverse_16(to, to_at, of, of_end, count, ahead)
+    elif pixel >= _BLOCK:
+        for at in range(count):
+            _copy_long(to, to_at + at * pixel, of, of_end - (at + 1) * pixel, pixel)
     else:
         for at in range(count):
             _copy(to, to_at + at * pixel, of, of_end - (at + 1) * pixel, pixel)
@@ -107,12 +124,13 @@ def _source_line(line: int, outer: Array) -> int:
 
 @step
 def _flip_pixels(at: int, end: int, to: Array, of: Array, outer: Array, width: int, pixel: int) -> None:
+    line, column = divmod(at, width)
+    source = _source_line(line, outer)
     while at < end:
-        line, column = divmod(at, width)
-        count = min(width - column, end - at)
-        of_end = ((_source_line(line, outer) + 1) * width - column) * pixel
-        _reverse(to, at * pixel, of, of_end, count, pixel)
-        at += count
+        count, following = min(width - column, end - at), _source_line(line + 1, outer)
+        of_end = ((source + 1) * width - column) * pixel
+        _reverse(to, at * pixel, of, of_end, count, pixel, following * width * pixel - of_end)
+        at, line, column, source = at + count, line + 1, 0, following
 
 
 @kernel
