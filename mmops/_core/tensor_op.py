@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from mmops._core import execution, library
+from mmops._core import execution, library, torch_private
 from mmops._core.arguments import Argument, Output
 from mmops._core.backend import Kernel
 from mmops._core.conversion import memory_format_of
@@ -75,10 +76,18 @@ class TensorOp(Op):
         if not torch.compiler.is_compiling():
             if probe.op is self:
                 raise Intercepted(*self.without_empty_optionals(args))
+            if torch_private.is_forward_mode_on():
+                self._refuse_tangents(args)
             if passed := self._shortcut.arguments(args):
                 return execution.forward(self, passed, backend)
         # As an argument, the pin is part of a compiled graph, and so reaches its backward pass too.
         return self.overload(*args) if backend is None else self.overload(*args, backend)
+
+    def _refuse_tangents(self, args: tuple[Any, ...]) -> None:
+        """`torch.library` would drop them, which reads as a derivative of 0."""
+        for at in self.differentiable:
+            if args[at] is not None and forward_ad.unpack_dual(args[at]).tangent is not None:
+                raise NotImplementedError(f"{self.name} has no forward-mode derivative")
 
     def without_empty_optionals(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         for at in self._optional:

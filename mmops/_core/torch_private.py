@@ -1,4 +1,4 @@
-"""Every use of torch's private API in the dispatcher. `tests/core/test_torch_private.py` guards each."""
+"""Every use of torch's private API in the dispatcher. Tests in `tests/core/` guard each."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.autograd import forward_ad
 
 _Key = torch._C.DispatchKey
 AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS", "AutocastPrivateUse1")
@@ -35,6 +36,10 @@ def are_ops_intercepted() -> bool:
 def has_pending_work(tensor: torch.Tensor) -> bool:
     """Tell whether a plain tensor's memory is not its value until torch's dispatcher has seen to it."""
     return tensor.is_neg() or tensor.is_conj() or not torch._C._has_storage(tensor) or tensor._is_zerotensor()
+
+
+def is_forward_mode_on() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def decompose_while(is_on: Callable[[], bool], overload: Any, replacement: Callable[..., Any]) -> None:

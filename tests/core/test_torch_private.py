@@ -22,3 +22,9 @@ def test_skipping_the_autocast_key_switches_autocast_off():
 def test_traced_tensors_are_told_from_real_ones():
     assert torch_private.is_traced(FakeTensorMode().from_tensor(torch.ones(1)))
     assert not torch_private.is_traced(torch.nn.Parameter(torch.ones(1)))
+
+
+def test_forward_mode_shows():
+    with torch.autograd.forward_ad.dual_level():
+        assert torch_private.is_forward_mode_on()
+    assert not torch_private.is_forward_mode_on()

@@ -1,4 +1,4 @@
-"""Whatever watches torch's ops must see the image ops, though plain eager calls go round `torch.library`."""
+"""Whatever watches torch's ops must see these too, though plain eager calls go round `torch.library`."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mmops
 from mmops._core import registry
-from mmops.ops import flip
+from mmops.ops import flip, roi_align
 from mmops.testing import temporary_backend
 
 IMAGE = torch.arange(24, dtype=torch.uint8).view(2, 4, 3)
@@ -68,3 +68,25 @@ def test_a_wrong_result_still_names_the_backend():
         pytest.raises(mmops.KernelResultError, match=r"'wrong'.*shape \(2, 4, 3\)"),
     ):
         mirror(IMAGE)
+
+
+def test_a_kernel_gets_the_same_options_either_way():
+    backend, seen = mmops.Backend("spy", "cpu", priority=1), []
+    backend.kernel("roi_align")(lambda input, rois, *options: seen.append(options) or input[..., :2, :2] + 0)
+    with temporary_backend(backend):
+        for wants_gradient in (False, True):
+            roi_align(torch.ones(1, 1, 4, 4, requires_grad=wants_gradient), torch.zeros(1, 5), (2, 2), 1)
+    assert repr(seen[0]) == repr(seen[1]) == "([2, 2], 1.0, 0, 'avg', True)"
+
+
+def test_a_parameter_gets_a_gradient_unless_that_is_off():
+    parameter = torch.nn.Parameter(IMAGE.float())
+    assert mirror(parameter).requires_grad
+    with torch.no_grad():
+        assert not mirror(parameter).requires_grad
+
+
+def test_a_lazy_negation_or_conjugate_is_applied():
+    values = torch.complex(IMAGE.float(), IMAGE.float())
+    for lazy in (values.conj(), values.conj().imag, torch._neg_view(IMAGE.float())):
+        assert torch.equal(mirror(lazy), lazy.flip(1))
