@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mmops.backends.cuda import backend
-from mmops.backends.cuda._launch import FLOATS, blocks, kernel
+from mmops.backends.cuda._launch import FLOATS, NO_SPILLS, blocks, kernel
 from mmops.backends.cuda._polygons import FIELDS, RADIUS, in_unit_square, overlap, prepare
 from mmops.backends.cuda.box_iou_rotated import box_iou_rotated
 
@@ -23,7 +23,7 @@ def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
 def diff_iou_rotated_2d_backward(grad_output: Tensor, box1: Tensor, box2: Tensor) -> tuple[Tensor, Tensor]:
     grad1, grad2, count = torch.empty_like(box1), torch.empty_like(box2), grad_output.numel()
     _gradients[blocks(count, _BLOCK)](
-        grad1, grad2, grad_output, prepare(box1, True), prepare(box2, True), count, _BLOCK
+        grad1, grad2, grad_output, prepare(box1, True), prepare(box2, True), count, _BLOCK, **NO_SPILLS
     )
     return grad1, grad2
 
