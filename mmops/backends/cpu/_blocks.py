@@ -94,7 +94,9 @@ def over_channels(make: Callable[[Any, Any], Any]) -> Any:
 
     `make(load, fill)` returns the step `(channel, count, args)` for one length of block.
     """
-    long, middle, short = (make(block_loader(vectors), block_filler(vectors)) for vectors in (_LONG, _MIDDLE, 1))
+    long, middle, short = (
+        make(block_loader(vectors), block_filler(vectors)) for vectors in (_LONG, _MIDDLE, 1)
+    )
 
     @step
     def cover(channels: int, args: Any) -> None:

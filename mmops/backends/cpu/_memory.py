@@ -42,6 +42,6 @@ def empty(
     if size < _pages.SMALLEST or sparse or not _pages.AVAILABLE:
         memory_format = torch.channels_last if channels_last else None
         return torch.empty(size=shape, dtype=dtype, memory_format=memory_format, device=_HOST)
-    storage = torch.from_numpy(_pages.allocate(size)).untyped_storage()
+    tensor = _pages.allocate(size, dtype)
     strides = (shape[1] * shape[2] * shape[3], 1, shape[1] * shape[3], shape[1]) if channels_last else ()
-    return torch.empty(0, dtype=dtype, device=_HOST).set_(storage, 0, shape, strides)
+    return tensor.as_strided_(shape, strides) if strides else tensor.resize_(shape)

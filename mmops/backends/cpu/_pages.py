@@ -12,7 +12,8 @@ import mmap
 import sys
 import weakref
 
-import numpy as np
+import torch
+from torch import Tensor
 
 AVAILABLE = sys.platform == "linux" and hasattr(mmap, "MADV_FREE")
 SMALLEST = 4 << 20
@@ -23,14 +24,16 @@ _SMALL = 8 << 20  # Marking a block stops the other cores, which would show in a
 # Oldest first. A block can come back in any thread, and in the middle of a function here, so there is no
 # lock: each change is one call of the list.
 _kept: list[mmap.mmap] = []
+_lent: dict[int, tuple[object, mmap.mmap]] = {}
 
 
-def allocate(size: int) -> np.ndarray:
-    """Return `size` bytes. Their block is kept once the array, and all that views it, are gone."""
+def allocate(size: int, dtype: torch.dtype) -> Tensor:
+    """Return a flat tensor of `size` bytes. Its block is kept once nothing uses its storage."""
     block = _reuse(size) or _map(size)
-    array = np.frombuffer(block, np.uint8, size)
-    weakref.finalize(array, _keep, block).atexit = False
-    return array
+    loan = memoryview(block)[:size]
+    watcher = weakref.ref(loan, _keep)
+    _lent[id(watcher)] = watcher, block
+    return torch.frombuffer(loan, dtype=dtype)
 
 
 def release() -> None:
@@ -59,7 +62,8 @@ def _map(size: int) -> mmap.mmap:
     return block
 
 
-def _keep(block: mmap.mmap) -> None:
+def _keep(watcher: object) -> None:
+    _, block = _lent.pop(id(watcher))
     with contextlib.suppress(OSError, IndexError):  # Locked memory can't be marked, and so is not kept.
         if len(block) <= _MOST_BYTES:
             if len(block) > _SMALL:

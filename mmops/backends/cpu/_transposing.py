@@ -61,7 +61,10 @@ def _emit_edge(context: Any, builder: Any, signature: Any, args: Any, rows: Any,
     for line, row in zip(lines, _transposed(builder, [builder.load(each) for each in lines]), strict=True):
         builder.store(row, line)
     with cgutils.for_range(builder, columns) as loop:
-        at, row = _start(builder, args[1], loop.index), builder.load(cgutils.gep(builder, square, 0, loop.index))
+        at, row = (
+            _start(builder, args[1], loop.index),
+            builder.load(cgutils.gep(builder, square, 0, loop.index)),
+        )
         emit_first_lanes(builder, rows, partial(emit_store, context, builder, target, args[0], at, row))
 
 
