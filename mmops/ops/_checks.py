@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def check_tensor(
@@ -107,6 +110,26 @@ def as_choice(name: str, value: Any, choices: Sequence[str]) -> str:
             if value.lower() == choice.lower():
                 return choice
     raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def with_older_names(**names: str) -> Callable[[Function], Function]:
+    """Let a function take the keywords of old configs. Each of `names` is an old one, set to today's."""
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def renamed(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **rename_older(kwargs, **names))
+
+        return cast(Function, renamed)
+
+    return decorate
+
+
+def rename_older(options: dict[str, Any], /, **names: str) -> dict[str, Any]:
+    for old, new in names.items():
+        if old in options and new in options:
+            raise TypeError(f"{old} is an older name of {new}: expected one of them, got both")
+    return {names.get(key, key): value for key, value in options.items()}
 
 
 def _as_scalar(value: Any) -> Any:

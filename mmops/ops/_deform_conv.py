@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mmops._core.arguments import Output
-from mmops.ops._checks import as_int, as_pair, check_tensor
+from mmops.ops._checks import as_int, as_pair, check_tensor, with_older_names
 
 Size = int | Sequence[int]
 
@@ -78,15 +77,7 @@ def offset_shape(input: Tensor, weight: Tensor, options: Options) -> tuple[int, 
     return batch, 2 * options.deform_groups * weight.shape[2] * weight.shape[3], height, width
 
 
-def takes_deformable_groups(init: Callable[..., None]) -> Callable[..., None]:
-    """Let a constructor take `deform_groups` under the name that old configs have for it."""
-
-    @functools.wraps(init)
-    def renaming(*args: Any, **kwargs: Any) -> None:
-        old = {"deform_groups": kwargs.pop("deformable_groups")} if "deformable_groups" in kwargs else {}
-        init(*args, **kwargs, **old)
-
-    return renaming
+takes_deformable_groups = with_older_names(deformable_groups="deform_groups")
 
 
 class DeformableConvolution(nn.Module):

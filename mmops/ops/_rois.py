@@ -8,13 +8,15 @@ from typing import Any
 from torch import Tensor
 
 from mmops._core.arguments import Output
-from mmops.ops._checks import as_float, as_int, as_pair, check_tensor
+from mmops.ops._checks import as_float, as_int, as_pair, check_tensor, with_older_names
 
 MAX_OUTPUT_SIZE = 1024
 MAX_SAMPLING_RATIO = 128
 
 POOLED = Output("NCHW", like="input", keeps_format=True)
 OutputSize = int | Sequence[int]
+
+takes_older_names = with_older_names(out_size="output_size", sample_num="sampling_ratio")
 
 
 def check_map_and_rois(input: Tensor, rois: Tensor, columns: int = 5) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from mmops._core.arguments import Output, coordinate, index
 from mmops._core.backend import Kernel
 from mmops._core.tensor_op import TensorOp
 from mmops.ops import _boxes
-from mmops.ops._checks import as_bool, as_choice, as_float, as_int, check_tensor
+from mmops.ops._checks import as_bool, as_choice, as_float, as_int, check_tensor, rename_older
 
 __all__ = ["batched_nms", "nms"]
 
@@ -60,7 +61,7 @@ _batched_nms = TensorOp(
 
 
 def _options(
-    iou_threshold: float, offset: int = 0, score_threshold: float = 0, max_num: int = -1
+    iou_threshold: float, offset: int, score_threshold: float, max_num: int
 ) -> tuple[float, int, float, int]:
     return (
         _boxes.as_iou_threshold(iou_threshold),
@@ -106,25 +107,44 @@ def nms(
 # Takes boxes, scores, int64 labels or None, max_num, and the type's own options; returns as `nms` does.
 ClassWise = Callable[..., tuple[Tensor, Tensor]]
 _TYPES: dict[str, ClassWise] = {}
+_KEYS: dict[str, tuple[list[str], list[str]]] = {}
 
 
 def nms_type(name: str) -> Callable[[ClassWise], ClassWise]:
     """Register how `batched_nms` runs the suppression that `nms_cfg["type"]` calls `name`."""
-    return lambda function: _TYPES.setdefault(name, function)
+
+    def register(function: ClassWise) -> ClassWise:
+        options = list(inspect.signature(function).parameters.values())[4:]
+        required = [each.name for each in options if each.default is each.empty]
+        _KEYS[name] = required, [each.name for each in options if each.name not in required]
+        return _TYPES.setdefault(name, function)
+
+    return register
+
+
+def _check_keys(kind: str, options: Mapping[str, Any]) -> None:
+    required, optional = _KEYS[kind]
+    unknown = [key for key in options if key not in required and key not in optional]
+    if unknown or any(key not in options for key in required):
+        must = f"must have {', '.join(required)}, and " if required else ""
+        raise ValueError(
+            f"nms_cfg of type {kind!r} {must}may have {', '.join(optional) or 'no other option'}, "
+            f"got {', '.join(unknown or options) or 'none'}"
+        )
 
 
 @nms_type("nms")
 def _hard(
-    boxes: Tensor, scores: Tensor, labels: Tensor | None, max_num: int, **options: Any
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    max_num: int,
+    iou_threshold: float,
+    offset: int = 0,
+    score_threshold: float = 0,
 ) -> tuple[Tensor, Tensor]:
-    known = ("iou_threshold", "offset", "score_threshold")
-    if "iou_threshold" not in options or any(key not in known for key in options):
-        raise ValueError(
-            f"nms_cfg of type 'nms' must have iou_threshold, and may have offset and score_threshold, "
-            f"got {', '.join(options) or 'none of them'}"
-        )
     _boxes.check_boxes_and_scores(boxes, scores)
-    normalised = _options(max_num=max_num, **options)
+    normalised = _options(iou_threshold, offset, score_threshold, max_num)
     kept = (
         _nms(boxes, scores, *normalised)
         if labels is None
@@ -162,16 +182,15 @@ def batched_nms(
         return _boxes.detections(boxes, scores, order), order
     if not isinstance(nms_cfg, Mapping):
         raise TypeError(f"nms_cfg must be a dict or None, got {type(nms_cfg).__name__}")
-    options = dict(nms_cfg)
+    options = rename_older(dict(nms_cfg), iou_thr="iou_threshold")
     options.pop("split_thr", None)
-    if "iou_thr" in options and "iou_threshold" not in options:  # The name in older configs.
-        options["iou_threshold"] = options.pop("iou_thr")
     kind = options.pop("type", "nms")
     kind = as_choice("nms_cfg['type']", getattr(kind, "__name__", kind), list(_TYPES))
-    suppress = _TYPES["nms_rotated" if kind == "nms" and boxes.shape[1] == 5 else kind]
+    kind = "nms_rotated" if kind == "nms" and boxes.shape[1] == 5 else kind
     max_num = as_int("max_num", options.pop("max_num", -1))
     agnostic = as_bool("class_agnostic", options.pop("class_agnostic", class_agnostic))
-    return suppress(
+    _check_keys(kind, options)
+    return _TYPES[kind](
         boxes, scores, None if agnostic else _boxes.as_labels("idxs", idxs, boxes), max_num, **options
     )
 

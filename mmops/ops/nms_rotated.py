@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -74,26 +73,21 @@ def nms_quadri(dets: Any, scores: Any, iou_threshold: float, labels: Any = None)
     return _suppress(_quadri, dets, scores, labels, iou_threshold, -1)
 
 
-def _check_keys(kind: str, options: Mapping[str, Any], *optional: str) -> None:
-    if "iou_threshold" not in options or any(key not in ("iou_threshold", *optional) for key in options):
-        raise ValueError(
-            f"nms_cfg of type {kind!r} must have iou_threshold, and may have "
-            f"{' and '.join(optional) or 'no other option'}, got {', '.join(options) or 'none'}"
-        )
-
-
 @nms_type("nms_rotated")
 def _rotated_by_class(
-    boxes: Tensor, scores: Tensor, labels: Tensor | None, max_num: int, **options: Any
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    max_num: int,
+    iou_threshold: float,
+    clockwise: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    _check_keys("nms_rotated", options, "clockwise")
-    clockwise = as_bool("clockwise", options.get("clockwise", True))
-    return _suppress(_rotated, boxes, scores, labels, options["iou_threshold"], max_num, clockwise)
+    clockwise = as_bool("clockwise", clockwise)
+    return _suppress(_rotated, boxes, scores, labels, iou_threshold, max_num, clockwise)
 
 
 @nms_type("nms_quadri")
 def _quadri_by_class(
-    boxes: Tensor, scores: Tensor, labels: Tensor | None, max_num: int, **options: Any
+    boxes: Tensor, scores: Tensor, labels: Tensor | None, max_num: int, iou_threshold: float
 ) -> tuple[Tensor, Tensor]:
-    _check_keys("nms_quadri", options)
-    return _suppress(_quadri, boxes, scores, labels, options["iou_threshold"], max_num)
+    return _suppress(_quadri, boxes, scores, labels, iou_threshold, max_num)

@@ -60,8 +60,12 @@ def roi_align(
 
 
 class RoIAlign(nn.Module):
-    """`roi_align` with its options stored. `use_torchvision` is accepted and has no effect."""
+    """`roi_align` with its options stored. `use_torchvision` is accepted and has no effect.
 
+    As in mmcv, `out_size` and `sample_num` are other names for `output_size` and `sampling_ratio`.
+    """
+
+    @_rois.takes_older_names
     def __init__(
         self,
         output_size: _rois.OutputSize,

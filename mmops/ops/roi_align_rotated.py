@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -65,26 +63,13 @@ def roi_align_rotated(
     return _op(input, rois, *_options(output_size, spatial_scale, sampling_ratio, aligned, clockwise))
 
 
-def _with_older_names(init: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(init)
-    def renamed(*args: Any, **kwargs: Any) -> None:
-        for old, new in (("out_size", "output_size"), ("sample_num", "sampling_ratio")):
-            if old in kwargs:
-                if new in kwargs:
-                    raise TypeError(f"{old} is an older name of {new}: expected one of them, got both")
-                kwargs[new] = kwargs.pop(old)
-        init(*args, **kwargs)
-
-    return renamed
-
-
 class RoIAlignRotated(nn.Module):
     """`roi_align_rotated` with its options stored.
 
     As in mmcv, `out_size` and `sample_num` are other names for `output_size` and `sampling_ratio`.
     """
 
-    @_with_older_names
+    @_rois.takes_older_names
     def __init__(
         self,
         output_size: _rois.OutputSize,

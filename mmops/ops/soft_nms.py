@@ -38,13 +38,7 @@ def _class_wise(
     min_score: float = 1e-3,
     method: str = "linear",
     offset: int = 0,
-    **unknown: Any,
 ) -> tuple[Tensor, Tensor]:
-    if unknown:
-        raise ValueError(
-            "nms_cfg of type 'soft_nms' may have iou_threshold, sigma, min_score, method and offset, "
-            f"got {', '.join(unknown)}"
-        )
     _boxes.check_boxes_and_scores(boxes, scores)
     method = as_choice("method", method, ("linear", "naive", "gaussian"))
     sigma = as_float("sigma", sigma)

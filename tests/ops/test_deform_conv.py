@@ -172,7 +172,7 @@ class TestPacks:
 
     def test_it_takes_the_old_name_of_deform_groups(self, pack):
         assert pack(4, 6, 3, deformable_groups=2).deform_groups == 2
-        with pytest.raises(TypeError, match=r"multiple values .* 'deform_groups'"):
+        with pytest.raises(TypeError, match="deformable_groups is an older name of deform_groups"):
             pack(4, 6, 3, deformable_groups=2, deform_groups=4)
 
     def test_groups_that_do_not_divide_are_refused(self, pack):

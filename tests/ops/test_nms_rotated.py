@@ -85,7 +85,7 @@ def test_batched_nms_knows_rotated_boxes_by_their_columns():
     boxes, scores, labels = crowd(nms_rotated, 60, 40)
     result = batched_nms(boxes, scores, labels, {"iou_threshold": 0.1, "clockwise": False})
     torch.testing.assert_close(result, nms_rotated(boxes, scores, 0.1, labels, clockwise=False))
-    with pytest.raises(ValueError, match="may have clockwise, got iou_threshold, offset"):
+    with pytest.raises(ValueError, match="may have clockwise, got offset"):
         batched_nms(boxes, scores, labels, {"iou_threshold": 0.1, "offset": 1})
 
 

@@ -8,7 +8,7 @@ import torch
 import torchvision
 
 import mmops
-from mmops.ops import deform_roi_pool, roi_align, roi_pool
+from mmops.ops import RoIAlign, deform_roi_pool, roi_align, roi_pool
 from mmops.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("host_backend")
@@ -207,3 +207,7 @@ class TestPacks:
     def test_other_channels_are_refused(self, pack):
         with pytest.raises(ValueError, match=r"input must have shape \(N, 3, H, W\), got \(1, 4, 5, 5\)"):
             pack(2, 3, 8)(torch.zeros(1, 4, 5, 5), torch.zeros(1, 5))
+
+
+def test_roi_align_takes_mmcvs_older_keywords():
+    assert repr(RoIAlign(out_size=3, sample_num=2)) == repr(RoIAlign(3, sampling_ratio=2))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from mmops.backends.cpu._jit import kernel
-from mmops.backends.cpu._memory import Array
+from mmops.backends.cpu._memory import Array, flat
 from mmops.backends.cpu._scratch import clear, indices
 
 
@@ -17,6 +18,16 @@ def by_falling_score(scores: Array) -> Array:
     _falling_keys(keys, scores, scores.view(f"i{scores.itemsize}"))
     sort_by(order, keys)
     return order
+
+
+def by_class(order: Array, labels: Tensor | None) -> tuple[Array, Array]:
+    """Return `order` with each class together, stably, and the bounds of the classes in it."""
+    if labels is None:
+        return order, np.array([0, len(order)])
+    grouped, keys = order.copy(), flat(labels)
+    sort_by(grouped, keys)
+    keys = keys[grouped]
+    return grouped, np.concatenate([[0], np.flatnonzero(keys[1:] != keys[:-1]) + 1, [len(order)]])
 
 
 @kernel

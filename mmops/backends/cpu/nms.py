@@ -45,12 +45,7 @@ def batched_nms(
     order = _sorting.by_falling_score(ranks)
     if score_threshold > 0:
         order = order[ranks[order] > ranks.dtype.type(score_threshold)]
-    grouped, bounds = order, np.array([0, len(order)])
-    if idxs is not None:
-        grouped, labels = order.copy(), flat(idxs)
-        _sorting.sort_by(grouped, labels)
-        labels = labels[grouped]
-        bounds = np.concatenate([[0], np.flatnonzero(labels[1:] != labels[:-1]) + 1, [len(order)]])
+    grouped, bounds = _sorting.by_class(order, idxs)
     kept = np.zeros(len(ranks), np.bool_)
     threads = min(_threads.thread_count(_WORK_PER_BOX * len(order)), len(bounds) - 1)
     _threads.run(_suppress, threads, kept, flat(boxes), grouped, bounds, iou_threshold, offset, max_num)

@@ -41,12 +41,9 @@ def nms(
 ) -> Tensor:
     boxes, (count, fields) = flat(dets), dets.shape
     order, by_place = _sorting.by_falling_score(flat(scores)), _by_place(boxes, fields)
-    by_score, ends = order, np.array([count])
+    by_score, bounds = _sorting.by_class(order, labels)
     if labels is not None:
-        by_score, keys = order.copy(), flat(labels)
-        _sorting.sort_by(by_score, keys)
-        _sorting.sort_by(by_place, keys)
-        ends = np.append(np.flatnonzero(np.diff(keys[by_score])) + 1, count)
+        _sorting.sort_by(by_place, flat(labels))
     place = np.empty_like(order)
     place[by_place] = np.arange(count)
     prepared = _polygons.prepare(boxes.reshape(count, fields).take(by_place, 0).ravel(), fields, clockwise)
@@ -54,8 +51,8 @@ def nms(
     rounded = boxes.dtype.type(min(iou_threshold, 1))
     threshold = float(rounded) + float(np.spacing(rounded)) / 2 * (dets.dtype == torch.float32)
     kept = np.zeros(count, np.bool_)
-    threads = min(_threads.thread_count(_WORK_PER_BOX * count), len(ends))
-    _threads.run(_suppress, threads, kept, prepared, fields, place[by_score], ends, threshold, max_num)
+    threads = min(_threads.thread_count(_WORK_PER_BOX * count), len(bounds) - 1)
+    _threads.run(_suppress, threads, kept, prepared, fields, place[by_score], bounds, threshold, max_num)
     order = order[kept[place[order]]]
     return torch.from_numpy(order[:max_num] if max_num > 0 else order)
 
@@ -158,16 +155,15 @@ def _suppress(
     prepared: Any,
     fields: int,
     by_score: Array,
-    ends: Array,
+    bounds: Array,
     threshold: float,
     max_num: int,
 ) -> None:
     shapes = prepared[0]
     work = scratch(shapes, SCRATCH)
     group = take(queue)
-    while group < len(ends):
-        first = ends[group - 1] if group else 0
-        count = ends[group] - first
+    while group < len(bounds) - 1:
+        first, count = bounds[group], bounds[group + 1] - bounds[group]
         blocks = -(-count // LANES)
         tree = scratch(shapes, (blocks + blocks // (LANES - 1) + 2) * _BLOCK)
         room, leaves = count + _QUEUED + LANES, blocks * LANES

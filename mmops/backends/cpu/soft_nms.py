@@ -45,10 +45,7 @@ def soft_nms(
     if len(members) == 0:
         top = scores.argmax()[None]
         return top, scores[top]
-    bounds = np.array([0, len(members)])
-    if idxs is not None:
-        _sorting.sort_by(members, flat(idxs))
-        bounds = np.concatenate([[0], np.flatnonzero(np.diff(flat(idxs)[members])) + 1, [len(members)]])
+    members, bounds = _sorting.by_class(members, idxs)
     lowered, classes = np.full_like(given, _GONE), len(bounds) - 1
     threads = min(_threads.thread_count(len(members) ** 2 / classes * 4), classes)
     decay = (_METHODS.index(method), iou_threshold, sigma, min_score)
