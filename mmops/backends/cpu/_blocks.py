@@ -82,8 +82,8 @@ def dot(typing_context: Any, one: Any, other: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pairs = list(zip(*(cgutils.unpack_tuple(builder, each) for each in args), strict=True))
         chains = [builder.fmul(*pair) for pair in pairs[:2]]
-        for at, pair in enumerate(pairs[2:]):
-            chains[at % 2] = emit_fma(builder, *pair, chains[at % 2])
+        for at, (left, right) in enumerate(pairs[2:]):
+            chains[at % 2] = emit_fma(builder, left, right, chains[at % 2])
         return functools.reduce(functools.partial(ir.IRBuilder.fadd, builder), chains)
 
     return one.dtype(one, other), generate

@@ -34,7 +34,7 @@ def pixel_rows(input: Tensor, wanted: Array = _ALL) -> Array:
     source = flat(input)
     if is_channels_last(input):
         return source
-    share = np.count_nonzero(wanted) / len(wanted) if len(wanted) else 1
+    share = int(np.count_nonzero(wanted)) / len(wanted) if len(wanted) else 1
     rows = flat(_memory.empty([source.size], input.dtype, sparse=share < 0.1))
     threads = _threads.thread_count(4 * share * source.size)
     _threads.run(_transpose, threads, rows, source, layout_of(input), wanted, len(input))

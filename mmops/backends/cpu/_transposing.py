@@ -50,22 +50,20 @@ def _emit_square(context: Any, builder: Any, signature: Any, args: Any) -> None:
 
 
 def _emit_edge(context: Any, builder: Any, signature: Any, args: Any, rows: Any, columns: Any) -> None:
-    """Go through a square on the stack, so that loops need touch only the rows that there are."""
+    """Move single numbers, through a square on the stack. An edge is mostly thin, and loops compile soon."""
     target, _, source, *_ = signature.args
-    vectors = ir.ArrayType(context.get_value_type(vector_of(source)), LANES)
-    square = cgutils.alloca_once(builder, vectors)
-    with cgutils.for_range(builder, rows) as loop:
-        load = partial(emit_load, context, builder, source, args[2], _start(builder, args[3], loop.index))
-        builder.store(emit_first_lanes(builder, columns, load), cgutils.gep(builder, square, 0, loop.index))
-    lines = [cgutils.gep(builder, square, 0, n) for n in range(LANES)]
-    for line, row in zip(lines, _transposed(builder, [builder.load(each) for each in lines]), strict=True):
-        builder.store(row, line)
-    with cgutils.for_range(builder, columns) as loop:
-        at, row = (
-            _start(builder, args[1], loop.index),
-            builder.load(cgutils.gep(builder, square, 0, loop.index)),
-        )
-        emit_first_lanes(builder, rows, partial(emit_store, context, builder, target, args[0], at, row))
+    vector = context.get_value_type(vector_of(source))
+    square = cgutils.alloca_once(builder, ir.ArrayType(vector, LANES))
+    with cgutils.for_range(builder, rows) as row:
+        load = partial(emit_load, context, builder, source, args[2], _start(builder, args[3], row.index))
+        values = emit_first_lanes(builder, columns, load)
+        with cgutils.for_range(builder, columns) as column:
+            line = builder.bitcast(cgutils.gep(builder, square, 0, column.index), vector.element.as_pointer())
+            builder.store(builder.extract_element(values, column.index), builder.gep(line, [row.index]))
+    with cgutils.for_range(builder, columns) as column:
+        at, line = _start(builder, args[1], column.index), cgutils.gep(builder, square, 0, column.index)
+        store = partial(emit_store, context, builder, target, args[0], at, builder.load(line))
+        emit_first_lanes(builder, rows, store)
 
 
 def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
