@@ -31,18 +31,18 @@ def test_pooling(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     dtype = draw.choice([torch.float32, torch.float32, torch.float64])
-    images, channels = draw.randint(1, 3), draw.choice([1, 3, 16, 17, 64, 130, 272])
+    images, channels = draw.randint(1, 3), draw.choice([1, 3, 16, 17, 40, 64, 130, 232, 530])
     height, width = draw.choice([(1, 1), (2, 33), (13, 7), (40, 50)])
     input = torch.randn(images, channels, height, width, dtype=dtype)
     input = draw.choice(
         [input, input.contiguous(memory_format=torch.channels_last), input.mT.contiguous().mT]
     )
-    count, scale = draw.randint(1, 6), draw.choice([1.0, 0.25, 0.3, 8.0])
+    count, scale = draw.choice([1, 2, 3, 6, 20 if channels < 64 else 4]), draw.choice([1.0, 0.25, 0.3, 8.0])
     centres = (torch.rand(count, 2, dtype=dtype) * 1.4 - 0.2) * torch.tensor([width, height])
     sides = (torch.rand(count, 2, dtype=dtype) - 0.1) * draw.choice([2, 12, 70])
     corners = spoil(torch.cat([centres - sides / 2, centres + sides / 2], dim=1) / scale, draw, 2)
     rois = torch.cat([torch.randint(images, (count, 1)), corners], dim=1)
-    size, ratio = (draw.randint(1, 7), draw.randint(1, 7)), draw.choice([0, 0, 1, 3])
+    size, ratio = (draw.randint(1, 10), draw.randint(1, 10)), draw.choice([0, 0, 1, 3])
     offset = spoil(torch.randn(count, 2, *size, dtype=dtype) * 3, draw, 2).requires_grad_()
     aligned, upstream = draw.random() < 0.5, torch.randn(count, channels, *size, dtype=dtype)
     # The largest of samples that differ by a rounding is ambiguous, and with it the gradient.
