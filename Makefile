@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.demo
 	$(BIN)/python examples/detect_coins.py
 
+# The workers share the cores, so a thread that spins while it waits would take time from the others.
 test: lint
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -73,7 +73,7 @@ def test_a_compiled_mmcv_that_is_already_imported_is_refused(monkeypatch):
 
 def test_without_mmcv_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "mmcv", None)
-    with pytest.raises(ModuleNotFoundError, match=r"pip install .mmops\[mmdet\]"):
+    with pytest.raises(ModuleNotFoundError, match=r"pip install mmcv-lite.*\[mmdet\]"):
         mmops.compat.install()
 
 
