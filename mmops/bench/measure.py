@@ -21,7 +21,7 @@ from mmops.testing.calls import tensors_in
 
 SCRATCH_ALLOWANCE_MB = 64
 REFERENCE_SCRATCH_MB = 2000
-_ROUNDS = 3
+_TURNS = 10
 
 
 @dataclass
@@ -86,15 +86,15 @@ def _median_ms(calls: dict[str, Call], device: torch.device, seconds: float) -> 
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for call in calls.values():
         call()
-    for _ in range(_ROUNDS):
-        for name, call in calls.items():
-            end = deadline = None
-            while end is None or deadline is None or end < deadline:
+    while unfinished := [name for name, times in samples.items() if len(times) < 3 or sum(times) < seconds]:
+        for name in unfinished:
+            deadline, end = time.perf_counter() + seconds / _TURNS, None
+            while end is None or end < deadline:
                 synchronize(device)
                 start = time.perf_counter()
-                call()
+                calls[name]()
                 synchronize(device)
-                end, deadline = time.perf_counter(), deadline or start + seconds / _ROUNDS
+                end = time.perf_counter()
                 samples[name].append(end - start)
     return {name: 1e3 * statistics.median(times) for name, times in samples.items()}
 
