@@ -54,8 +54,8 @@ def _fitted(
     """Check one of a kernel's results, and convert it back."""
     made, memory_format = op.result_dtype(output, converted), op.result_format(output, args)
     route.check("kernel", result, shape, made, converted[0].device if route.via_host else device)
-    if converted is args:
-        return result.contiguous(memory_format=memory_format)
+    if converted is args and memory_format is torch.contiguous_format and result.is_contiguous():
+        return result
     return convert_tensor(result, op.result_dtype(output, args), memory_format, device)
 
 

@@ -42,11 +42,13 @@ def release() -> None:
 
 
 def _reuse(size: int) -> mmap.mmap | None:
-    for block in sorted(_kept, key=len):
+    for block in reversed(_kept):  # The newest is the likeliest to be in a cache.
         if size <= len(block) <= 2 * size:
-            with contextlib.suppress(ValueError):  # Another thread was quicker.
+            try:
                 _kept.remove(block)
-                return block
+            except ValueError:  # Another thread was quicker.
+                continue
+            return block
     return None
 
 
@@ -64,10 +66,13 @@ def _map(size: int) -> mmap.mmap:
 
 def _keep(watcher: object) -> None:
     _, block = _lent.pop(id(watcher))
-    with contextlib.suppress(OSError, IndexError):  # Locked memory can't be marked, and so is not kept.
-        if len(block) <= _MOST_BYTES:
-            if len(block) > _SMALL:
-                block.madvise(mmap.MADV_FREE)
-            _kept.append(block)
-        while len(_kept) > _MOST_BLOCKS or sum(map(len, _kept[:])) > _MOST_BYTES:
+    try:
+        if len(block) > _MOST_BYTES:
+            return
+        if len(block) > _SMALL:
+            block.madvise(mmap.MADV_FREE)
+        _kept.append(block)
+        while len(_kept) > _MOST_BLOCKS or sum(map(len, _kept)) > _MOST_BYTES:
             _kept.pop(0)
+    except (OSError, IndexError):  # Locked memory can't be marked, and so is not kept.
+        pass
