@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mmops._core.tagging import Function
+
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def check_tensor(
@@ -125,7 +125,7 @@ def with_older_names(**names: str) -> Callable[[Function], Function]:
     return decorate
 
 
-def rename_older(options: dict[str, Any], /, **names: str) -> dict[str, Any]:
+def rename_older(options: Mapping[str, Any], /, **names: str) -> dict[str, Any]:
     for old, new in names.items():
         if old in options and new in options:
             raise TypeError(f"{old} is an older name of {new}: expected one of them, got both")

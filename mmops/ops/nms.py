@@ -182,7 +182,7 @@ def batched_nms(
         return _boxes.detections(boxes, scores, order), order
     if not isinstance(nms_cfg, Mapping):
         raise TypeError(f"nms_cfg must be a dict or None, got {type(nms_cfg).__name__}")
-    options = rename_older(dict(nms_cfg), iou_thr="iou_threshold")
+    options = rename_older(nms_cfg, iou_thr="iou_threshold")
     options.pop("split_thr", None)
     kind = options.pop("type", "nms")
     kind = as_choice("nms_cfg['type']", getattr(kind, "__name__", kind), list(_TYPES))
