@@ -10,7 +10,7 @@ from tests.cuda.kernels import triton_ops  # isort: skip  # Skips this module wh
 import triton
 
 from mmops.backends import cuda
-from mmops.backends.cuda._launch import Launcher
+from mmops.backends.cuda._runtime.launch import Launcher
 from tests.cuda.compiler import ARCHITECTURES, main_variants, resources, sample_variants
 
 pytestmark = pytest.mark.skipif(cuda.INTERPRETED, reason="TRITON_INTERPRET replaces the compiler")
@@ -63,7 +63,7 @@ def test_each_path_has_sound_types(op):
 
 
 def test_no_kernel_escapes():
-    names = [each.name for each in pkgutil.iter_modules(cuda.__path__, f"{cuda.__name__}.")]
+    names = [each.name for each in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")]
     members = [each for name in names for each in vars(importlib.import_module(name)).values()]
     functions = [each.jitted if isinstance(each, Launcher) else each for each in members]
     unreached = {each.fn for each in functions if isinstance(each, triton.JITFunction)}

@@ -16,7 +16,7 @@ from tests.cuda.compiler import variants_of_call  # isort: skip  # After the ski
 @pytest.mark.parametrize("seed", range(8))
 @on_cuda
 def test_random_calls_in_several_chunks(device, seed):
-    with mock.patch("mmops.backends.cuda._deform_columns._CHUNK_BYTES", 4000):
+    with mock.patch("mmops.backends.cuda._convolution.columns._CHUNK_BYTES", 4000):
         check_random_call(seed, device, widths=[1, 3, 8], longest_side=5)
 
 

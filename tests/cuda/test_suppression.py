@@ -15,7 +15,7 @@ from tests.cuda.kernels import triton_ops
 
 def small_panels(words):
     """Panels of 4,096 boxes would take the interpreter minutes."""
-    return mock.patch("mmops.backends.cuda._suppression.PANEL_WORDS", words)
+    return mock.patch("mmops.backends.cuda._boxes.suppression.PANEL_WORDS", words)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mmops.backends.cuda import backend
-from mmops.backends.cuda._launch import FLOATS, blocks, kernel
-from mmops.backends.cuda._polygons import FIELDS, overlap, prepare
+from mmops.backends.cuda._boxes.rotated import FIELDS, overlap, prepare
+from mmops.backends.cuda._runtime.launch import FLOATS, blocks, kernel
 
 _ROWS, _COLUMNS, _ALIGNED = 8, 32, 128
 

@@ -8,9 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mmops.backends.cuda import backend
-from mmops.backends.cuda._launch import blocks, index_type, kernel
-
-_BLOCK = 1024
+from mmops.backends.cuda._runtime.launch import blocks, index_type, kernel
+from mmops.backends.cuda._runtime.tile_sizes import TILE_SIZES
 
 
 @backend.kernel("convert_color", dtypes=torch.uint8)
@@ -19,8 +18,9 @@ def convert_color(x: Tensor, dim: int, weights: Sequence[int]) -> Tensor:
     targets, pixels = len(weights) // (sources + 1), x.numel() // sources
     result = x.new_empty((*x.shape[:dim], targets, *x.shape[dim:][1:]))
     index = index_type(x.numel(), result.numel())
-    _convert[blocks(pixels, _BLOCK)](
-        x, result, pixels, plane, tuple(weights), sources, targets, plane == 1, index, _BLOCK
+    block, _, warps = TILE_SIZES["convert_color"]
+    _convert[blocks(pixels, block)](
+        x, result, pixels, plane, tuple(weights), sources, targets, plane == 1, index, block, num_warps=warps
     )
     return result
 

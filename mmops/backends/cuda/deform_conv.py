@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from mmops.backends.cuda import backend
-from mmops.backends.cuda._deform_columns import Columns
-from mmops.backends.cuda._launch import FLOATS, summed_dtype
-from mmops.backends.cuda._layout import BOTH_FORMATS, channels_last, in_format_of
-from mmops.backends.cuda._sums import Sums, fast_and_exact, largest
+from mmops.backends.cuda._convolution.columns import Columns
+from mmops.backends.cuda._runtime.launch import FLOATS, summed_dtype
+from mmops.backends.cuda._runtime.sums import Sums, fast_and_exact, largest
+from mmops.backends.cuda._runtime.transpose import BOTH_FORMATS, channels_last, in_format_of
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:

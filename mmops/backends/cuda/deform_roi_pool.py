@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from mmops.backends.cuda._bins import pooling_kernel
-from mmops.backends.cuda._layout import channels_last
-from mmops.backends.cuda._pooling import input_gradient, pool, position_gradient
-from mmops.backends.cuda._sums import fast_and_exact
-from mmops.backends.cuda._upright import upright_bins
+from mmops.backends.cuda._pooling.align import input_gradient, pool, position_gradient
+from mmops.backends.cuda._pooling.bins import pooling_kernel
+from mmops.backends.cuda._pooling.upright import upright_bins
+from mmops.backends.cuda._runtime.sums import fast_and_exact
+from mmops.backends.cuda._runtime.transpose import channels_last
 
 
 @pooling_kernel("deform_roi_pool")

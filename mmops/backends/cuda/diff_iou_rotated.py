@@ -6,11 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from mmops.backends.cuda import backend
-from mmops.backends.cuda._launch import FLOATS, NO_SPILLS, blocks, kernel
-from mmops.backends.cuda._polygons import FIELDS, RADIUS, in_unit_square, overlap, prepare
+from mmops.backends.cuda._boxes.rotated import FIELDS, RADIUS, in_unit_square, overlap, prepare
+from mmops.backends.cuda._runtime.launch import FLOATS, NO_SPILLS, blocks, kernel
+from mmops.backends.cuda._runtime.tile_sizes import TILE_SIZES
 from mmops.backends.cuda.box_iou_rotated import box_iou_rotated
 
-_BLOCK = 128
 _NOISE = tl.constexpr(2.0**-46)
 
 
@@ -22,8 +22,17 @@ def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
 @diff_iou_rotated_2d.backward(deterministic=True)
 def diff_iou_rotated_2d_backward(grad_output: Tensor, box1: Tensor, box2: Tensor) -> tuple[Tensor, Tensor]:
     grad1, grad2, count = torch.empty_like(box1), torch.empty_like(box2), grad_output.numel()
-    _gradients[blocks(count, _BLOCK)](
-        grad1, grad2, grad_output, prepare(box1, True), prepare(box2, True), count, _BLOCK, **NO_SPILLS
+    block, _, warps = TILE_SIZES["diff_iou_rotated_backward"]
+    _gradients[blocks(count, block)](
+        grad1,
+        grad2,
+        grad_output,
+        prepare(box1, True),
+        prepare(box2, True),
+        count,
+        block,
+        num_warps=warps,
+        **NO_SPILLS,
     )
     return grad1, grad2
 

@@ -11,10 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from mmops.backends.cuda import backend
-from mmops.backends.cuda._launch import FLOATS, blocks, kernel, summed_dtype
-from mmops.backends.cuda._math import load_widened, scalar_like, widened
+from mmops.backends.cuda._runtime.arithmetic import load_widened, scalar_like, widened
+from mmops.backends.cuda._runtime.launch import FLOATS, blocks, kernel, summed_dtype
+from mmops.backends.cuda._runtime.tile_sizes import TILE_SIZES
 
-_BLOCK = tl.constexpr(512)
 # Past this a sigmoid is exactly 0 or 1. Clamping there keeps 0 * inf out of the formulas.
 _SATURATED = tl.constexpr(1000.0)
 
@@ -27,16 +27,22 @@ def _unsupported(input: Tensor, *_: Any) -> str | None:
 def sigmoid_focal_loss(
     input: Tensor, target: Tensor, weight: Tensor | None, gamma: float, alpha: float, reduction: str
 ) -> Tensor:
-    programs, reduces = blocks(input.numel(), _BLOCK.value), reduction != "none"
+    block, _, warps = TILE_SIZES["focal_loss"]
+    programs, reduces = blocks(input.numel(), block), reduction != "none"
     output = input.new_empty(programs, dtype=summed_dtype(input)) if reduces else input.new_empty(input.shape)
-    _losses[programs](output, *_arguments(input, target, weight, gamma, alpha, reduction))
+    _losses[programs](
+        output, *_arguments(input, target, weight, gamma, alpha, reduction), block, num_warps=warps
+    )
     return output.sum().to(input.dtype) if reduces else output
 
 
 @sigmoid_focal_loss.backward(deterministic=True)
 def sigmoid_focal_loss_backward(grad_output: Tensor, input: Tensor, *rest: Any) -> Tensor:
     grad_input = input.new_empty(input.shape)
-    _gradients[blocks(input.numel(), _BLOCK.value)](grad_input, grad_output, *_arguments(input, *rest))
+    block, _, warps = TILE_SIZES["focal_loss"]
+    _gradients[blocks(input.numel(), block)](
+        grad_input, grad_output, *_arguments(input, *rest), block, num_warps=warps
+    )
     return grad_input
 
 
@@ -56,9 +62,10 @@ def _own_block(
     count: tl.int64,
     classes: tl.int32,
     factors: tl.tuple,
+    BLOCK: tl.constexpr,
 ) -> tl.tuple:
     """Return a block's offsets and mask, `z`, where it was negated, and the factor: NaN for a bad label."""
-    start, lanes = tl.program_id(0).to(tl.int64) * _BLOCK, tl.arange(0, _BLOCK)
+    start, lanes = tl.program_id(0).to(tl.int64) * BLOCK, tl.arange(0, BLOCK)
     mask = start + lanes < count
     logits = load_widened(input + start + lanes, mask)
     # Counting from the block's first row keeps each lane's division in 32 bits.
@@ -97,8 +104,9 @@ def _losses(
     of_label: tl.float64,
     of_others: tl.float64,
     REDUCES: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    at, mask, z, _, factor = _own_block(input, target, weight, count, classes, (of_label, of_others))
+    at, mask, z, _, factor = _own_block(input, target, weight, count, classes, (of_label, of_others), BLOCK)
     terms = _terms(z, scalar_like(gamma, z))
     loss = terms[2] * terms[3] * factor
     if REDUCES:
@@ -120,8 +128,11 @@ def _gradients(
     of_label: tl.float64,
     of_others: tl.float64,
     REDUCES: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    at, mask, z, is_label, factor = _own_block(input, target, weight, count, classes, (of_label, of_others))
+    at, mask, z, is_label, factor = _own_block(
+        input, target, weight, count, classes, (of_label, of_others), BLOCK
+    )
     power = scalar_like(gamma, z)
     q, rest, discount, softplus = _terms(z, power)
     slope = discount * (power * rest * tl.minimum(softplus, _SATURATED) + q) * factor

@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from mmops.backends.cuda import backend
-from mmops.backends.cuda._launch import FLOATS, block_for, blocks, index_type, kernel
-from mmops.backends.cuda._math import is_finite, load_widened, zero_sums
-from mmops.backends.cuda._sums import Sums, add_to, fast_and_exact, largest
+from mmops.backends.cuda._runtime.arithmetic import is_finite, load_widened, zero_sums
+from mmops.backends.cuda._runtime.launch import FLOATS, block_for, blocks, index_type, kernel
+from mmops.backends.cuda._runtime.sums import Sums, add_to, fast_and_exact, largest
 
 _TILE = 512  # One vector of four channels for each thread.
 

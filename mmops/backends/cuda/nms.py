@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from mmops.backends.cuda import backend
-from mmops.backends.cuda._launch import FLOATS
-from mmops.backends.cuda._math import divided, scalar_like
-from mmops.backends.cuda._suppression import suppress
+from mmops.backends.cuda._boxes.suppression import suppress
+from mmops.backends.cuda._runtime.arithmetic import divided, scalar_like
+from mmops.backends.cuda._runtime.launch import FLOATS
 
 
 @backend.kernel("nms", dtypes=FLOATS)

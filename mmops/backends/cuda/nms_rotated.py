@@ -6,10 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from mmops.backends.cuda import INTERPRETED, backend
-from mmops.backends.cuda._launch import FLOATS
-from mmops.backends.cuda._math import scalar_like
-from mmops.backends.cuda._polygons import FIELDS, overlap, prepare
-from mmops.backends.cuda._suppression import suppress
+from mmops.backends.cuda._boxes.rotated import FIELDS, overlap, prepare
+from mmops.backends.cuda._boxes.suppression import suppress
+from mmops.backends.cuda._runtime.arithmetic import scalar_like
+from mmops.backends.cuda._runtime.launch import FLOATS
 
 # The interpreter takes as long for a small tile as for a large one.
 _PAIRS_PER_THREAD = 32 if INTERPRETED else 2

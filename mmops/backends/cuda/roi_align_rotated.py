@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmops.backends.cuda._bins import (
+from mmops.backends.cuda._pooling.align import TURN_FIELDS, input_gradient, pool
+from mmops.backends.cuda._pooling.bins import (
     EXTRA,
     Entries,
     X,
@@ -19,10 +20,9 @@ from mmops.backends.cuda._bins import (
     write_image,
     write_samples,
 )
-from mmops.backends.cuda._launch import kernel
-from mmops.backends.cuda._math import divided, is_finite, scalar_like
-from mmops.backends.cuda._pooling import TURN_FIELDS, input_gradient, pool
-from mmops.backends.cuda._sums import fast_and_exact
+from mmops.backends.cuda._runtime.arithmetic import divided, is_finite, scalar_like
+from mmops.backends.cuda._runtime.launch import kernel
+from mmops.backends.cuda._runtime.sums import fast_and_exact
 
 
 @pooling_kernel("roi_align_rotated")

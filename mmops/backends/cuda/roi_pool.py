@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmops.backends.cuda._bins import (
+from mmops.backends.cuda._pooling.bins import (
     COUNT,
     Entries,
     X,
@@ -18,11 +18,7 @@ from mmops.backends.cuda._bins import (
     write,
     write_image,
 )
-from mmops.backends.cuda._launch import kernel
-from mmops.backends.cuda._layout import channels_last
-from mmops.backends.cuda._math import divided, is_finite, load_widened, scalar_like, zero_sums
-from mmops.backends.cuda._sums import add_to, fast_and_exact
-from mmops.backends.cuda._tiles import (
+from mmops.backends.cuda._pooling.tiles import (
     Maps,
     Tile,
     beats,
@@ -34,6 +30,10 @@ from mmops.backends.cuda._tiles import (
     scatter,
     store_tile,
 )
+from mmops.backends.cuda._runtime.arithmetic import divided, is_finite, load_widened, scalar_like, zero_sums
+from mmops.backends.cuda._runtime.launch import kernel
+from mmops.backends.cuda._runtime.sums import add_to, fast_and_exact
+from mmops.backends.cuda._runtime.transpose import channels_last
 
 
 @pooling_kernel("roi_pool")

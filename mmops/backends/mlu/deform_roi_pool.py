@@ -4,21 +4,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmops.backends.mlu import _pooling, backend
+from mmops.backends.mlu import backend
+from mmops.backends.mlu._pooling import average
+from mmops.backends.mlu._pooling.windows import Bins
 from mmops.backends.mlu._tiles import DTYPES
-from mmops.backends.mlu._windows import Bins
 
 
 def _unsupported(
     input: Tensor, rois: Tensor, offset: Tensor | None, output_size: Sequence[int], *_: Any
 ) -> str | None:
-    return _pooling.refusal(input, rois, output_size)
+    return average.refusal(input, rois, output_size)
 
 
 @backend.kernel("deform_roi_pool", dtypes=DTYPES, memory_format=torch.channels_last, unsupported=_unsupported)
 def deform_roi_pool(input: Tensor, *rest: Any) -> Tensor:
     *geometry, gamma = rest
-    return _pooling.forward(input, Bins(input, *geometry, gamma=gamma))
+    return average.forward(input, Bins(input, *geometry, gamma=gamma))
 
 
 @deform_roi_pool.backward(deterministic=True)
@@ -28,6 +29,6 @@ def deform_roi_pool_backward(
     *geometry, gamma = rest
     bins = Bins(input, *geometry, gamma=gamma)
     return (
-        _pooling.input_gradient(grad_output, input, bins) if needs_grad[0] else None,
-        _pooling.offset_gradient(grad_output, input, bins) if needs_grad[1] else None,
+        average.input_gradient(grad_output, input, bins) if needs_grad[0] else None,
+        average.offset_gradient(grad_output, input, bins) if needs_grad[1] else None,
     )

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from mmops.backends.reference import backend
+from mmops.backends.reference._boxes.upright import area, intersection
 from mmops.backends.reference._chunks import chunks
-from mmops.backends.reference._overlap import area, intersection
 
 
 @backend.kernel("bbox_overlaps")

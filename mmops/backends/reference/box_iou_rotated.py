@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from mmops.backends.reference import backend
+from mmops.backends.reference._boxes.polygons import may_overlap, overlaps_where, polygons
 from mmops.backends.reference._chunks import chunks
-from mmops.backends.reference._polygons import may_overlap, overlaps_where, polygons
 
 
 def box_iou(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool = True) -> Tensor:

@@ -2,7 +2,13 @@ import torch
 from torch import Tensor
 
 from mmops.backends.reference import backend
-from mmops.backends.reference._polygons import in_unit_square, may_overlap, overlaps_where, polygons, widened
+from mmops.backends.reference._boxes.polygons import (
+    in_unit_square,
+    may_overlap,
+    overlaps_where,
+    polygons,
+    widened,
+)
 
 
 @backend.kernel("diff_iou_rotated_2d")

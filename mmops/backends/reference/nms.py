@@ -3,8 +3,8 @@ from typing import Any
 from torch import Tensor
 
 from mmops.backends.reference import backend
-from mmops.backends.reference._overlap import iou
-from mmops.backends.reference._suppression import suppress
+from mmops.backends.reference._boxes.suppression import suppress
+from mmops.backends.reference._boxes.upright import iou
 
 
 @backend.kernel("nms")

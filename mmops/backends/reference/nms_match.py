@@ -2,9 +2,9 @@ import torch
 from torch import Tensor
 
 from mmops.backends.reference import backend
+from mmops.backends.reference._boxes.suppression import suppress
+from mmops.backends.reference._boxes.upright import iou
 from mmops.backends.reference._chunks import chunks
-from mmops.backends.reference._overlap import iou
-from mmops.backends.reference._suppression import suppress
 
 
 @backend.kernel("nms_match")

@@ -1,8 +1,8 @@
 from torch import Tensor
 
 from mmops.backends.reference import backend
-from mmops.backends.reference._polygons import may_overlap, overlaps_where, polygons
-from mmops.backends.reference._suppression import suppress
+from mmops.backends.reference._boxes.polygons import may_overlap, overlaps_where, polygons
+from mmops.backends.reference._boxes.suppression import suppress
 
 
 def nms(

@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from mmops.backends.reference import backend
+from mmops.backends.reference._boxes.upright import iou
 from mmops.backends.reference._chunks import chunks
-from mmops.backends.reference._overlap import iou
 
 _BLOCK = 128
 

@@ -6,7 +6,8 @@ import torch
 import torchvision
 
 import mmops
-from mmops.backends.mlu import _tiles, _windows
+from mmops.backends.mlu import _tiles
+from mmops.backends.mlu._pooling import windows
 from mmops.ops import batched_nms, deform_roi_pool, nms, roi_align
 from mmops.testing import assert_close
 
@@ -48,7 +49,7 @@ def test_drawn_pooling_agrees_with_the_reference(seed, monkeypatch):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     if seed % 4 == 0:  # A chip so small that everything takes several tiles.
-        for module in (_tiles, _windows):
+        for module in (_tiles, windows):
             monkeypatch.setattr(module, "ON_CHIP_BYTES", 4096)
     shape = (draw.randint(1, 3), draw.choice([1, 3, 129]), draw.randint(1, 12), draw.randint(1, 12))
     input = torch.randn(shape).to(draw.choice([torch.float32, torch.float16]))

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mmops.backends.mlu._pooling.windows import Bins, Wave, outer
 from mmops.backends.mlu._tiles import CHANNELS_A_TILE, too_large
-from mmops.backends.mlu._windows import Bins, Wave, outer
 
 
 def refusal(input: Tensor, rois: Tensor, output_size: Sequence[int]) -> str | None:

@@ -8,10 +8,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from mmops.backends.cuda._launch import blocks, kernel
+from mmops.backends.cuda._runtime.launch import blocks, kernel
+from mmops.backends.cuda._runtime.tile_sizes import TILE_SIZES
 
 BOTH_FORMATS = (torch.channels_last, torch.contiguous_format)
-_TILE = 64
 
 
 def channels_last(maps: Tensor) -> Tensor:
@@ -33,19 +33,27 @@ def in_format_of(like: Tensor, pixels: Tensor) -> Tensor:
 
 
 def _transpose(source: Tensor, target: Tensor, rows: int, columns: int) -> None:
-    programs = len(source) * blocks(rows, _TILE) * blocks(columns, _TILE)
-    _transpose_matrices[programs](source, target, rows, columns, _TILE, num_warps=8)
+    tile = TILE_SIZES["transpose"]
+    programs = len(source) * blocks(rows, tile.rows) * blocks(columns, tile.columns)
+    _transpose_matrices[programs](
+        source, target, rows, columns, tile.rows, tile.columns, num_warps=tile.warps
+    )
 
 
 @kernel
 def _transpose_matrices(
-    source: tl.tensor, target: tl.tensor, rows: tl.int64, columns: tl.int64, TILE: tl.constexpr
+    source: tl.tensor,
+    target: tl.tensor,
+    rows: tl.int64,
+    columns: tl.int64,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    across, down = tl.cdiv(columns, TILE).to(tl.int32), tl.cdiv(rows, TILE).to(tl.int32)
+    across, down = tl.cdiv(columns, COLUMNS).to(tl.int32), tl.cdiv(rows, ROWS).to(tl.int32)
     program = tl.program_id(0)
     origin = (program // across // down).to(tl.int64) * rows * columns
-    row = (program // across % down).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
-    column = (program % across).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
+    row = (program // across % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = (program % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < columns)
     tile = tl.load(source + origin + row * columns + column, inside)
     tl.store(target + origin + column * rows + row, tile, inside)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mmops.backends.cuda._math import load_widened
-from mmops.backends.cuda._sums import add_to
-from mmops.backends.cuda._tiles import Maps, Tile, pixel_offset
+from mmops.backends.cuda._pooling.tiles import Maps, Tile, pixel_offset
+from mmops.backends.cuda._runtime.arithmetic import load_widened
+from mmops.backends.cuda._runtime.sums import add_to
 
 
 class Taps(NamedTuple):

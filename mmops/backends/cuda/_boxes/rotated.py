@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmops.backends.cuda._launch import blocks, kernel
-from mmops.backends.cuda._math import divided, is_finite
+from mmops.backends.cuda._runtime.arithmetic import divided, is_finite
+from mmops.backends.cuda._runtime.launch import blocks, kernel
 
 # cx, cy, w, h, cos, sin, 1 / w, 1 / h, and the radius: negative for no area, and NaN if not finite.
 FIELDS = tl.constexpr(9)

@@ -4,12 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmops.backends.cuda import _tiles
-from mmops.backends.cuda._bins import EXTRA, Axis, X, Y, read, read_axis
-from mmops.backends.cuda._launch import blocks, kernel, summed_dtype
-from mmops.backends.cuda._layout import channels_last
-from mmops.backends.cuda._math import divided, zero_sums
-from mmops.backends.cuda._sampling import (
+from mmops.backends.cuda._pooling import tiles
+from mmops.backends.cuda._pooling.bilinear import (
     add_sample,
     corner_values,
     merged_weights,
@@ -17,7 +13,11 @@ from mmops.backends.cuda._sampling import (
     tap_weights,
     taps_at,
 )
-from mmops.backends.cuda._tiles import Maps, Tile, beats, load_tile, most_steps, own_tile, store_tile
+from mmops.backends.cuda._pooling.bins import EXTRA, Axis, X, Y, read, read_axis
+from mmops.backends.cuda._pooling.tiles import Maps, Tile, beats, load_tile, most_steps, own_tile, store_tile
+from mmops.backends.cuda._runtime.arithmetic import divided, zero_sums
+from mmops.backends.cuda._runtime.launch import blocks, kernel, summed_dtype
+from mmops.backends.cuda._runtime.transpose import channels_last
 
 # The "turned" mode averages. Its axes run along the box's own sides, from its centre, and its table has
 # these further rows: the centre's y and x, and the angle's cosine and sine.
@@ -26,14 +26,14 @@ TURN_FIELDS = 4
 
 def pool(input: Tensor, table: Tensor, mode: str = "avg") -> Tensor:
     """`mode` is "avg", "max" or "turned"."""
-    return _tiles.gather(_pool, input, table, mode)
+    return tiles.gather(_pool, input, table, mode)
 
 
 def input_gradient(
     grad_output: Tensor, input: Tensor, table: Tensor, exact: bool, mode: str = "avg"
 ) -> Tensor:
     maps = channels_last(input) if mode == "max" else None
-    return _tiles.scatter(_spread_gradient, grad_output, input, table, exact, maps, mode)
+    return tiles.scatter(_spread_gradient, grad_output, input, table, exact, maps, mode)
 
 
 def position_gradient(grad_output: Tensor, input: Tensor, table: Tensor) -> Tensor:
@@ -41,9 +41,9 @@ def position_gradient(grad_output: Tensor, input: Tensor, table: Tensor) -> Tens
 
     Each block of channels writes its own part, so the sum has a fixed order.
     """
-    tile = _tiles.gathering_tile(input.shape[1])
+    tile = tiles.gathering_tile(input.shape[1])
     parts = input.new_empty((blocks(input.shape[1], tile[1]), 2, *table.shape[1:]), dtype=summed_dtype(input))
-    _tiles.launch(
+    tiles.launch(
         _position_gradient, tile, input, table, channels_last(input), channels_last(grad_output), parts
     )
     return parts.sum(0)

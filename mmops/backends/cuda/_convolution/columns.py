@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmops.backends.cuda._launch import block_for, blocks, index_type, kernel
-from mmops.backends.cuda._layout import channels_last
-from mmops.backends.cuda._math import load_widened, zero_sums
-from mmops.backends.cuda._sums import add_to
+from mmops.backends.cuda._runtime.arithmetic import load_widened, zero_sums
+from mmops.backends.cuda._runtime.launch import block_for, blocks, index_type, kernel
+from mmops.backends.cuda._runtime.sums import add_to
+from mmops.backends.cuda._runtime.transpose import channels_last
 
 # Large enough for a product that fills a card, and for launches to cost little beside it.
 _CHUNK_BYTES = 56 << 20

@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from mmops.backends.cuda import backend
-from mmops.backends.cuda._launch import FLOATS, Launcher, blocks
-from mmops.backends.cuda._layout import BOTH_FORMATS
-from mmops.backends.cuda._math import divided
+from mmops.backends.cuda._runtime.arithmetic import divided
+from mmops.backends.cuda._runtime.launch import FLOATS, Launcher, blocks
+from mmops.backends.cuda._runtime.transpose import BOTH_FORMATS
 
 _BLOCK = tl.constexpr(128)
 _MOST_INDICES = 2**31 - 2**8

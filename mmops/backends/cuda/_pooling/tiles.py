@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmops.backends.cuda._bins import Entries, bin_count, read
-from mmops.backends.cuda._launch import NO_SPILLS, Launcher, block_for, blocks
-from mmops.backends.cuda._layout import channels_last, in_format_of
-from mmops.backends.cuda._math import load_widened
-from mmops.backends.cuda._sums import Sums, largest
+from mmops.backends.cuda._pooling.bins import Entries, bin_count, read
+from mmops.backends.cuda._runtime.arithmetic import load_widened
+from mmops.backends.cuda._runtime.launch import NO_SPILLS, Launcher, block_for, blocks
+from mmops.backends.cuda._runtime.sums import Sums, largest
+from mmops.backends.cuda._runtime.transpose import channels_last, in_format_of
 
 
 def gathering_tile(channels: int) -> tuple[int, int]:

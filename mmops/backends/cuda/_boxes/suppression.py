@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmops.backends.cuda._launch import blocks, kernel
+from mmops.backends.cuda._runtime.launch import blocks, kernel
 
 WORD = tl.constexpr(64)  # Boxes whose bits share an int64.
 PANEL_WORDS = 64

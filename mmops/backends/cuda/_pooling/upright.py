@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmops.backends.cuda._bins import X, Y, bins_to_fill, locate, write_image, write_samples
-from mmops.backends.cuda._launch import kernel
-from mmops.backends.cuda._math import divided, is_finite, scalar_like
+from mmops.backends.cuda._pooling.bins import X, Y, bins_to_fill, locate, write_image, write_samples
+from mmops.backends.cuda._runtime.arithmetic import divided, is_finite, scalar_like
+from mmops.backends.cuda._runtime.launch import kernel
 
 
 def upright_bins(

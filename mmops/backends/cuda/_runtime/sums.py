@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mmops import Kernel
-from mmops.backends.cuda._launch import summed_dtype
-from mmops.backends.cuda._math import is_finite
+from mmops.backends.cuda._runtime.arithmetic import is_finite
+from mmops.backends.cuda._runtime.launch import summed_dtype
 
 
 class Sums:

@@ -1,0 +1,1 @@
+"""What every Triton kernel uses: launching, tile sizes, arithmetic, atomic sums and transposes."""

@@ -1,0 +1,1 @@
+"""Steps that the kernels for overlaps and suppression share."""
