@@ -161,8 +161,8 @@ def test_a_cache_that_is_filled_at_once_then_damaged_then_outdated(install):
     (file,) = install.rglob("*.nbc")
     file.write_bytes(file.read_bytes()[:500])
     assert outcome(start(install)) == "compiled"
-    with (install / "mmops/backends/cpu/_scratch.py").open("a") as shared_step:
-        shared_step.write("# Changed.\n")
+    shared_step = install / "mmops/backends/cpu/_scratch.py"
+    shared_step.write_text(shared_step.read_text().replace("size), 64)", "size), 128)"))
     assert outcome(start(install)) == "compiled"
 
 

@@ -27,8 +27,7 @@ _OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile, on first use, a function that Python calls. It releases the GIL and is cached on disk."""
     compiled = numba.jit(**_OPTIONS, nogil=True, pipeline_class=_Compiler)(function)
-    with contextlib.suppress(RuntimeError):  # With no writable folder at all, each process compiles.
-        compiled._cache = KernelCache(function)
+    compiled._cache = KernelCache(compiled.py_func, (_OPTIONS, _Compiler))
     return compiled
 
 
