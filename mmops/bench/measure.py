@@ -15,7 +15,7 @@ import torch
 
 from mmops._core.dispatch import pin
 from mmops._core.registry import REFERENCE
-from mmops.backends.cpu import _pages
+from mmops.backends.cpu._runtime import pages
 from mmops.bench.workload import Call, Contest, Setup, Workload
 from mmops.testing.calls import tensors_in
 
@@ -115,7 +115,7 @@ def scratch_mb(call: Call, device: torch.device) -> float | None:
 
 
 def _reset_peak_resident() -> bool:
-    _pages.release()
+    pages.release()
     with contextlib.suppress(OSError, AttributeError, TypeError):  # Only Linux with glibc can.
         ctypes.CDLL(None).malloc_trim(0)
         return Path("/proc/self/clear_refs").write_text("5") > 0

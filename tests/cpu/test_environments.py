@@ -125,7 +125,7 @@ def test_the_far_end_of_more_than_two_to_the_31_elements():
 
 SORT = """
 import numpy as np
-from mmops.backends.cpu._sorting import sort_by
+from mmops.backends.cpu._boxes.sorting import sort_by
 order = np.arange(3)
 sort_by(order, np.array([7, 9, 2]))
 print(order.tolist(), "loaded" if sort_by.stats.cache_hits else "compiled")
@@ -161,7 +161,7 @@ def test_a_cache_that_is_filled_at_once_then_damaged_then_outdated(install):
     (file,) = install.rglob("*.nbc")
     file.write_bytes(file.read_bytes()[:500])
     assert outcome(start(install)) == "compiled"
-    shared_step = install / "mmops/backends/cpu/_scratch.py"
+    shared_step = install / "mmops/backends/cpu/_runtime/scratch.py"
     shared_step.write_text(shared_step.read_text().replace("size), 64)", "size), 128)"))
     assert outcome(start(install)) == "compiled"
 

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from mmops.backends.cpu._fingerprint import fingerprint
+from mmops.backends.cpu._runtime.fingerprint import fingerprint
 
 SOURCES = {
     "kernels": """
-from mmops.backends.cpu._jit import kernel
+from mmops.backends.cpu._runtime.jit import kernel
 from edited import steps
 from edited.registered import stub
 
@@ -24,7 +24,7 @@ def on_the_host():
     "steps": """
 from typing import NamedTuple
 from numba.extending import intrinsic
-from mmops.backends.cpu._jit import step
+from mmops.backends.cpu._runtime.jit import step
 from edited.constants import TABLE, WIDTH
 
 class Pair(NamedTuple):

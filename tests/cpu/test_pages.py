@@ -7,15 +7,15 @@ import pickle
 import pytest
 import torch
 
-from mmops.backends.cpu import _memory, _pages
+from mmops.backends.cpu._runtime import memory, pages
 from mmops.ops import flip
 
-pytestmark = pytest.mark.skipif(not _pages.AVAILABLE, reason="blocks are kept on Linux only")
+pytestmark = pytest.mark.skipif(not pages.AVAILABLE, reason="blocks are kept on Linux only")
 
 
 @pytest.fixture
 def frame():
-    _pages.release()
+    pages.release()
     return torch.randint(256, (1080, 1920, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
@@ -45,7 +45,7 @@ def test_a_result_is_an_ordinary_tensor(frame):
 def test_strides_are_torchs_whatever_the_default_device(shape, channels_last):
     expected = torch.empty(shape, memory_format=torch.channels_last if channels_last else None)
     with torch.device("meta"):
-        tensor = _memory.empty(shape, torch.float32, channels_last)
+        tensor = memory.empty(shape, torch.float32, channels_last)
     assert (tensor.shape, tensor.stride(), tensor.device) == (shape, expected.stride(), expected.device)
 
 
@@ -59,11 +59,11 @@ def test_a_forked_child_writes_to_its_own_pages(frame):
 
 @pytest.mark.parametrize("megabytes", [[5] * 20, [400] * 4, [1500]])
 def test_what_is_kept_is_bounded(megabytes):
-    tensors = [_memory.empty([each << 20], torch.uint8) for each in megabytes]
+    tensors = [memory.empty([each << 20], torch.uint8) for each in megabytes]
     del tensors
-    assert len(_pages._kept) <= 8 and sum(map(len, _pages._kept)) <= 1 << 30
+    assert len(pages._kept) <= 8 and sum(map(len, pages._kept)) <= 1 << 30
 
 
 def test_an_impossible_size_is_a_memory_error():
     with pytest.raises(MemoryError, match="can't allocate"):
-        _memory.empty([1 << 60], torch.uint8)
+        memory.empty([1 << 60], torch.uint8)

@@ -1,4 +1,4 @@
-"""Numba kernels. A module whose name starts with an underscore holds steps that kernels share."""
+"""Numba kernels. Each folder holds the steps that kernels share, by subject."""
 
 import importlib.util
 

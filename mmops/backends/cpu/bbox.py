@@ -8,27 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, _threads, backend
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._lanes import unzip
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._overlap import PARTS, filed_boxes, intersection, read_box, with_area
-from mmops.backends.cpu._scratch import scratch
-from mmops.backends.cpu._simd import LANES, is_nan, load_first, store, store_first, where
-from mmops.backends.cpu._threads import take
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._boxes.overlap import PARTS, filed_boxes, intersection, read_box, with_area
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.scratch import scratch
+from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
+from mmops.backends.cpu._simd.lanes import unzip
+from mmops.backends.cpu._simd.vectors import LANES, is_nan, load_first, store, store_first, where
 
 # A task's tile. Its columns are unpacked once, and stay in cache.
 _ROWS, _COLUMNS = 64, 2048
 _WORK_PER_PAIR = 8
 
 
-@backend.kernel("bbox_overlaps", dtypes=_memory.WIDE_DTYPES)
+@backend.kernel("bbox_overlaps", dtypes=memory.WIDE_DTYPES)
 def bbox_overlaps(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, offset: int) -> Tensor:
     dtype = torch.promote_types(bboxes1.dtype, bboxes2.dtype)
-    output = _memory.empty((len(bboxes1),) if aligned else (len(bboxes1), len(bboxes2)), dtype)
-    threads = _threads.thread_count(_WORK_PER_PAIR * output.numel())
+    output = memory.empty((len(bboxes1),) if aligned else (len(bboxes1), len(bboxes2)), dtype)
+    threads = thread_count(_WORK_PER_PAIR * output.numel())
     arrays = flat(output), flat(bboxes1.to(dtype)), flat(bboxes2.to(dtype))
-    _threads.run(_row_by_row if aligned else _all_pairs, threads, *arrays, mode == "iof", offset)
+    run_tasks(_row_by_row if aligned else _all_pairs, threads, *arrays, mode == "iof", offset)
     return output.to(bboxes1.dtype)
 
 

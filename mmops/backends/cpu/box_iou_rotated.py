@@ -6,14 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, _polygons, _threads, backend
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._lanes import lane_bits, lowest_bit
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._polygons import SCRATCH, bounds_of, overlaps
-from mmops.backends.cpu._scratch import clear, indices, scratch
-from mmops.backends.cpu._simd import LANES, load_first
-from mmops.backends.cpu._threads import take
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._boxes import polygons
+from mmops.backends.cpu._boxes.polygons import SCRATCH, bounds_of, overlaps
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.scratch import clear, indices, scratch
+from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
+from mmops.backends.cpu._simd.lanes import lane_bits, lowest_bit
+from mmops.backends.cpu._simd.vectors import LANES, load_first
 
 # So many boxes of each side are prepared at a time, in 14 MB.
 BLOCK = 1 << 17
@@ -28,22 +30,22 @@ _WORK_PER_PAIR = 20
 
 def box_iou(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool = True) -> Tensor:
     (rows, fields), columns = bboxes1.shape, 1 if aligned else bboxes2.shape[0]
-    result = _memory.empty([rows] if aligned else [rows, columns], bboxes1.dtype)
+    result = memory.empty([rows] if aligned else [rows, columns], bboxes1.dtype)
 
     def block(boxes: Tensor, start: int) -> tuple[Array, Array]:
-        return _polygons.prepare(flat(boxes)[start * fields : (start + BLOCK) * fields], fields, clockwise)
+        return polygons.prepare(flat(boxes)[start * fields : (start + BLOCK) * fields], fields, clockwise)
 
-    threads = _threads.thread_count(rows * (_polygons.WORK_PER_BOX if aligned else columns * _WORK_PER_PAIR))
+    threads = thread_count(rows * (polygons.WORK_PER_BOX if aligned else columns * _WORK_PER_PAIR))
     for row in range(0, rows, BLOCK):
         first = block(bboxes1, row)
         for column in range(0, columns, BLOCK):
             part, second = flat(result)[row * columns + column :], block(bboxes2, row if aligned else column)
-            _threads.run(_compare, threads, part, columns, first, second, fields, mode == "iof", aligned)
+            run_tasks(_compare, threads, part, columns, first, second, fields, mode == "iof", aligned)
     return result
 
 
-backend.kernel("box_iou_rotated", dtypes=_memory.WIDE_DTYPES)(box_iou)
-backend.kernel("box_iou_quadri", dtypes=_memory.WIDE_DTYPES)(box_iou)
+backend.kernel("box_iou_rotated", dtypes=memory.WIDE_DTYPES)(box_iou)
+backend.kernel("box_iou_quadri", dtypes=memory.WIDE_DTYPES)(box_iou)
 
 
 @step

@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, _threads, backend
-from mmops.backends.cpu._blocks import add_scaled, block_loader, dot, store_block
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._memory import ALL_DTYPES, Array, flat, summed_dtype
-from mmops.backends.cpu._rows import is_channels_last, layout_of, read_rows, write_rows
-from mmops.backends.cpu._scratch import clear, scratch
-from mmops.backends.cpu._simd import LANES, lane_sum, splat
-from mmops.backends.cpu._threads import take
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import ALL_DTYPES, Array, flat, summed_dtype
+from mmops.backends.cpu._runtime.scratch import clear, scratch
+from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
+from mmops.backends.cpu._simd.blocks import add_scaled, block_loader, dot, store_block
+from mmops.backends.cpu._simd.rows import is_channels_last, layout_of, read_rows, write_rows
+from mmops.backends.cpu._simd.vectors import LANES, lane_sum, splat
 
 _BLOCK = 4 * LANES
 _load_block = block_loader(4)
@@ -162,7 +163,7 @@ def _differentiate(
 def _plan(features: Tensor, window: int, groups: int, scale: int) -> tuple[int, Sizes]:
     """Return the number of threads and the sizes. Bands are few, since each reads the rows around it too."""
     images, channels, height, width = features.shape
-    threads = _threads.thread_count(features.numel() * (window * scale) ** 2)
+    threads = thread_count(features.numel() * (window * scale) ** 2)
     bands = min(-(-(2 * threads - 1) // (images * groups)), height)
     return threads, Sizes(images, groups, channels // groups, height, width, window, scale, bands)
 
@@ -170,11 +171,9 @@ def _plan(features: Tensor, window: int, groups: int, scale: int) -> tuple[int, 
 @backend.kernel("carafe", dtypes=ALL_DTYPES, memory_format=(torch.contiguous_format, torch.channels_last))
 def carafe(features: Tensor, masks: Tensor, *options: int) -> Tensor:
     threads, sizes = _plan(features, *options)
-    output = _memory.empty(
-        (*features.shape[:2], *masks.shape[2:]), features.dtype, is_channels_last(features)
-    )
+    output = memory.empty((*features.shape[:2], *masks.shape[2:]), features.dtype, is_channels_last(features))
     inputs = flat(features), layout_of(features), flat(masks.to(summed_dtype(features)))
-    _threads.run(_reassemble, threads, flat(output), layout_of(output), *inputs, sizes)
+    run_tasks(_reassemble, threads, flat(output), layout_of(output), *inputs, sizes)
     return output
 
 
@@ -183,9 +182,9 @@ def carafe_backward(
     grad_output: Tensor, features: Tensor, masks: Tensor, *options: int
 ) -> tuple[Tensor, Tensor]:
     threads, sizes = _plan(features, *options)
-    grad_features = _memory.empty(features.shape, features.dtype, is_channels_last(features))
-    grad_masks = _memory.empty(masks.shape, summed_dtype(features)).zero_()
+    grad_features = memory.empty(features.shape, features.dtype, is_channels_last(features))
+    grad_masks = memory.empty(masks.shape, summed_dtype(features)).zero_()
     inputs = flat(features), layout_of(features), flat(masks.to(grad_masks.dtype))
     upstream = flat(grad_output), layout_of(grad_output)
-    _threads.run(_differentiate, threads, flat(grad_features), flat(grad_masks), *upstream, *inputs, sizes)
+    run_tasks(_differentiate, threads, flat(grad_features), flat(grad_masks), *upstream, *inputs, sizes)
     return grad_features, grad_masks.to(masks.dtype)

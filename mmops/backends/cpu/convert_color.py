@@ -13,11 +13,14 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from mmops.backends.cpu import _bytes, _memory, _threads, backend
-from mmops.backends.cpu._fan_out import PARALLEL_FOR, fan_out
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._memory import Array
-from mmops.backends.cpu._simd import pick
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.fan_out import PARALLEL_FOR, fan_out
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array
+from mmops.backends.cpu._runtime.threads import thread_count
+from mmops.backends.cpu._simd import byte_runs
+from mmops.backends.cpu._simd.vectors import pick
 
 _BITS = 15
 _LANES = 64
@@ -33,7 +36,7 @@ def _picked_channel(row: Row) -> int | None:
 
 def _constants(values: Iterable[int]) -> Any:
     listed = list(values)
-    return ir.Constant(ir.VectorType(_bytes.INT32, len(listed)), listed)
+    return ir.Constant(ir.VectorType(byte_runs.INT32, len(listed)), listed)
 
 
 def _emit_sum(builder: Any, row: Row, pairs: list[Any]) -> Any:
@@ -72,7 +75,7 @@ def _emit_interleaved(builder: Any, rows: tuple[Row, ...], block: Any) -> Any:
         packed = builder.or_(
             packed, builder.shl(_emit_sum(builder, row, pairs), _constants([8 * at] * len(starts)))
         )
-    packed = builder.bitcast(packed, ir.VectorType(_bytes.BYTE, 4 * len(starts)))
+    packed = builder.bitcast(packed, ir.VectorType(byte_runs.BYTE, 4 * len(starts)))
     return pick(builder, [4 * pixel + at for pixel in range(len(starts)) for at in range(len(rows))], packed)
 
 
@@ -92,8 +95,8 @@ def _block_converter(rows: tuple[Row, ...], interleaved: bool, lanes: int) -> An
     @intrinsic
     def convert(typing_context: Any, to: Any, to_at: Any, of: Any, of_at: Any, stride: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            load = functools.partial(_bytes.load, context, builder, of, args[2])
-            store = functools.partial(_bytes.store, context, builder, to, args[0])
+            load = functools.partial(byte_runs.load, context, builder, of, args[2])
+            store = functools.partial(byte_runs.store, context, builder, to, args[0])
 
             def plane_at(start: Any, channel: int) -> Any:
                 return builder.add(start, builder.mul(args[4], start.type(channel)))
@@ -138,7 +141,7 @@ def _kernel_for(weights: tuple[int, ...], sources: int, interleaved: bool) -> An
 
     def convert(parallel_for: int, threads: int, to: int, of: int, pixels: int, plane: int) -> None:
         """Convert images of `plane` pixels each."""
-        arrays = _bytes.array_at(to, pixels * targets), _bytes.array_at(of, pixels * sources)
+        arrays = byte_runs.array_at(to, pixels * targets), byte_runs.array_at(of, pixels * sources)
         fan_out(parallel_for, threads, -(-pixels // _LANES), convert_blocks, (*arrays, plane))
 
     # The disk cache tells kernels apart by their names.
@@ -151,9 +154,9 @@ def convert_color(x: Tensor, dim: int, weights: Sequence[int]) -> Tensor:
     shape = list(x.shape)
     sources, plane = shape[dim], math.prod(shape[dim:][1:])
     shape[dim] = len(weights) // (sources + 1)
-    result = _memory.empty(shape, torch.uint8)
+    result = memory.empty(shape, torch.uint8)
     convert = _kernel_for(tuple(weights), sources, plane == 1)
     pixels = x.numel() // sources
-    threads = _threads.thread_count(pixels * (sources + shape[dim]))
+    threads = thread_count(pixels * (sources + shape[dim]))
     convert(PARALLEL_FOR, threads, result.data_ptr(), x.data_ptr(), pixels, pixels if plane == 1 else plane)
     return result

@@ -1,4 +1,4 @@
-"""Both deformable convolutions. `_deform_columns` says how the work is laid out."""
+"""Both deformable convolutions. `columns` says how the work is laid out."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, _threads, backend
-from mmops.backends.cpu._deform_columns import (
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._convolution.columns import (
     PLANES,
     TILE,
     Convolution,
@@ -21,14 +21,15 @@ from mmops.backends.cpu._deform_columns import (
     sample_columns,
     span_at,
 )
-from mmops.backends.cpu._deform_gradients import gradients
-from mmops.backends.cpu._jit import kernel
-from mmops.backends.cpu._matmul import add_product
-from mmops.backends.cpu._memory import ALL_DTYPES, Array, flat
-from mmops.backends.cpu._rows import is_channels_last, write_rows
-from mmops.backends.cpu._scratch import clear, indices, scratch
-from mmops.backends.cpu._simd import LANES, splat, store
-from mmops.backends.cpu._threads import take
+from mmops.backends.cpu._convolution.gradients import gradients
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel
+from mmops.backends.cpu._runtime.memory import ALL_DTYPES, Array, flat
+from mmops.backends.cpu._runtime.scratch import clear, indices, scratch
+from mmops.backends.cpu._runtime.threads import run_tasks, take
+from mmops.backends.cpu._simd.matmul import add_product
+from mmops.backends.cpu._simd.rows import is_channels_last, write_rows
+from mmops.backends.cpu._simd.vectors import LANES, splat, store
 
 # Rows of a block of columns that forward multiplies at once. They fill most of a first-level cache.
 _DEPTH = 144
@@ -87,10 +88,10 @@ def _forward(
     input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None, *options: Any
 ) -> Tensor:
     call, channels_last = Convolution(input, offset, mask, weight, *options), is_channels_last(input)
-    output = _memory.empty((len(input), len(weight), *offset.shape[2:]), input.dtype, channels_last)
+    output = memory.empty((len(input), len(weight), *offset.shape[2:]), input.dtype, channels_last)
     biases = np.zeros(len(weight), call.weight.dtype) if bias is None else flat(bias.to(call.dtype))
     spans = call.spans(-(-_DEPTH // call.sizes.taps))
-    _threads.run(
+    run_tasks(
         _convolve,
         call.threads,
         flat(output),

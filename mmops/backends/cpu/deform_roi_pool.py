@@ -2,10 +2,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from mmops.backends.cpu import _averaging, _memory, _pooling, backend
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._pooling import averaging, launch
+from mmops.backends.cpu._runtime import memory
 
 
-@backend.kernel("deform_roi_pool", dtypes=_memory.ALL_DTYPES, memory_format=_pooling.FORMATS)
+@backend.kernel("deform_roi_pool", dtypes=memory.ALL_DTYPES, memory_format=launch.FORMATS)
 def deform_roi_pool(
     input: Tensor,
     rois: Tensor,
@@ -15,8 +17,8 @@ def deform_roi_pool(
     ratio: int,
     gamma: float,
 ) -> Tensor:
-    return _averaging.forward(
-        input, rois, offset, _pooling.describe(input, output_size, scale, ratio, gamma=gamma)
+    return averaging.forward(
+        input, rois, offset, launch.describe(input, output_size, scale, ratio, gamma=gamma)
     )
 
 
@@ -33,9 +35,9 @@ def deform_roi_pool_backward(
     *,
     needs_grad: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None]:
-    call = _pooling.describe(input, output_size, scale, ratio, gamma=gamma)
+    call = launch.describe(input, output_size, scale, ratio, gamma=gamma)
     grad_offset = None
     if needs_grad[1] and offset is not None:  # First, so that its copy of the input is freed in time.
-        grad_offset = _averaging.offset_gradient(grad_output, input, rois, offset, call)
-    grad_input = _averaging.input_gradient(grad_output, input, rois, offset, call) if needs_grad[0] else None
+        grad_offset = averaging.offset_gradient(grad_output, input, rois, offset, call)
+    grad_input = averaging.input_gradient(grad_output, input, rois, offset, call) if needs_grad[0] else None
     return grad_input, grad_offset

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, _polygons, _threads, backend
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._polygons import EPSILON, FIELDS, SCRATCH, in_unit_square, overlaps
-from mmops.backends.cpu._scratch import indices, scratch
-from mmops.backends.cpu._threads import take
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._boxes import polygons
+from mmops.backends.cpu._boxes.polygons import EPSILON, FIELDS, SCRATCH, in_unit_square, overlaps
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.scratch import indices, scratch
+from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 from mmops.backends.cpu.box_iou_rotated import BLOCK, box_iou
 
 _PAIRS_PER_TASK = 256
@@ -20,7 +22,7 @@ _WORK_PER_PAIR = 1500
 _NOISE = 64 * EPSILON
 
 
-@backend.kernel("diff_iou_rotated_2d", dtypes=_memory.WIDE_DTYPES)
+@backend.kernel("diff_iou_rotated_2d", dtypes=memory.WIDE_DTYPES)
 def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
     return box_iou(box1.view(-1, 5), box2.view(-1, 5), "iou", aligned=True).view(box1.shape[:2])
 
@@ -28,13 +30,11 @@ def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
 @diff_iou_rotated_2d.backward(deterministic=True)
 def diff_iou_rotated_2d_backward(grad_output: Tensor, box1: Tensor, box2: Tensor) -> tuple[Tensor, Tensor]:
     grad1, grad2, upstream = torch.empty_like(box1), torch.empty_like(box2), flat(grad_output)
-    threads = _threads.thread_count(_WORK_PER_PAIR * len(upstream))
+    threads = thread_count(_WORK_PER_PAIR * len(upstream))
     for start in range(0, len(upstream), BLOCK):
         rows = slice(5 * start, 5 * (start + BLOCK))
-        first, second = (_polygons.prepare(flat(box)[rows], 5, True)[0] for box in (box1, box2))
-        _threads.run(
-            _gradients, threads, flat(grad1)[rows], flat(grad2)[rows], upstream[start:], first, second
-        )
+        first, second = (polygons.prepare(flat(box)[rows], 5, True)[0] for box in (box1, box2))
+        run_tasks(_gradients, threads, flat(grad1)[rows], flat(grad2)[rows], upstream[start:], first, second)
     return grad1, grad2
 
 

@@ -16,12 +16,15 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from mmops.backends.cpu import _bytes, _memory, _threads, backend
-from mmops.backends.cpu._fan_out import PARALLEL_FOR, fan_out
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._lanes import prefetch
-from mmops.backends.cpu._memory import Array
-from mmops.backends.cpu._simd import pick
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.fan_out import PARALLEL_FOR, fan_out
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array
+from mmops.backends.cpu._runtime.threads import thread_count
+from mmops.backends.cpu._simd import byte_runs
+from mmops.backends.cpu._simd.lanes import prefetch
+from mmops.backends.cpu._simd.vectors import pick
 
 _BLOCK = 64  # Bytes: a cache line.
 
@@ -34,9 +37,9 @@ def _reverse_block(
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         size, pixels = pixel.literal_value, count.literal_value
-        block = _bytes.load(context, builder, of, args[2], args[3], size * pixels)
+        block = byte_runs.load(context, builder, of, args[2], args[3], size * pixels)
         lanes = [at * size + byte for at in reversed(range(pixels)) for byte in range(size)]
-        _bytes.store(context, builder, to, args[0], args[1], pick(builder, lanes, block))
+        byte_runs.store(context, builder, to, args[0], args[1], pick(builder, lanes, block))
 
     is_constant = isinstance(pixel, types.IntegerLiteral) and isinstance(count, types.IntegerLiteral)
     return (types.none(to, types.intp, of, types.intp, pixel, count), generate) if is_constant else None
@@ -45,8 +48,8 @@ def _reverse_block(
 @intrinsic
 def _copy(typing_context: Any, to: Any, to_at: Any, of: Any, of_at: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        target = _bytes.address(context, builder, to, args[0], args[1], args[4])
-        source = _bytes.address(context, builder, of, args[2], args[3], args[4])
+        target = byte_runs.address(context, builder, to, args[0], args[1], args[4])
+        source = byte_runs.address(context, builder, of, args[2], args[3], args[4])
         cgutils.raw_memcpy(builder, target, source, args[4], 1)
 
     return types.none(to, types.intp, of, types.intp, types.intp), generate
@@ -138,14 +141,14 @@ def _flip(
     parallel_for: int, threads: int, to: int, of: int, size: int, outer: Array, width: int, pixel: int
 ) -> None:
     """`outer` has the size of each axis before the line's, negated where it is flipped."""
-    arrays = _bytes.array_at(to, size), _bytes.array_at(of, size)
+    arrays = byte_runs.array_at(to, size), byte_runs.array_at(of, size)
     fan_out(parallel_for, threads, size // pixel, _flip_pixels, (*arrays, outer, width, pixel))
 
 
 @backend.kernel("flip")
 def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     shape = x.shape
-    result = _memory.empty(shape, x.dtype)
+    result = memory.empty(shape, x.dtype)
     flipped = [dim % len(shape) for dim in dims if shape[dim] > 1]
     if not flipped:
         return result.copy_(x)
@@ -155,7 +158,7 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     size = x.nbytes
     _flip(
         PARALLEL_FOR,
-        _threads.thread_count(size),
+        thread_count(size),
         result.data_ptr(),
         x.data_ptr(),
         size,

@@ -13,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, _threads, backend
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._lanes import exp_negative, log1p_unit
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._scratch import scratch
-from mmops.backends.cpu._simd import (
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.scratch import scratch
+from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
+from mmops.backends.cpu._simd.lanes import exp_negative, log1p_unit
+from mmops.backends.cpu._simd.vectors import (
     LANES,
     fma,
     lane_sum,
@@ -31,7 +33,6 @@ from mmops.backends.cpu._simd import (
     store_first,
     where,
 )
-from mmops.backends.cpu._threads import take
 
 _BLOCK = 1024
 _TASKS = 64
@@ -40,11 +41,11 @@ _WORK_PER_ELEMENT = 20
 _SATURATED = 1000.0
 
 
-@backend.kernel("sigmoid_focal_loss", dtypes=_memory.ALL_DTYPES)
+@backend.kernel("sigmoid_focal_loss", dtypes=memory.ALL_DTYPES)
 def sigmoid_focal_loss(
     input: Tensor, target: Tensor, weight: Tensor | None, gamma: float, alpha: float, reduction: str
 ) -> Tensor:
-    output = _memory.empty(input.shape if reduction == "none" else (0,), input.dtype)
+    output = memory.empty(input.shape if reduction == "none" else (0,), input.dtype)
     sums = np.zeros(_TASKS)
     scale = 1 / len(input) if reduction == "mean" else 1.0
     _run(_losses, input, target, weight, gamma, alpha, 1.0, flat(output), sums)
@@ -63,7 +64,7 @@ def sigmoid_focal_loss_backward(
     alpha: float,
     reduction: str,
 ) -> Tensor:
-    grad_input, upstream, scale = _memory.empty(input.shape, input.dtype), flat(grad_output), 1.0
+    grad_input, upstream, scale = memory.empty(input.shape, input.dtype), flat(grad_output), 1.0
     if reduction != "none":
         upstream, scale = upstream[:0], grad_output.item() / (len(input) if reduction == "mean" else 1)
     _run(_gradients, input, target, weight, gamma, alpha, scale, flat(grad_input), upstream)
@@ -83,8 +84,8 @@ def _run(
     by_label = np.full(input.shape[1] + 1, scale)
     if weight is not None:
         by_label[:-1] *= flat(weight)
-    threads = _threads.thread_count(_WORK_PER_ELEMENT * input.numel())
-    _threads.run(function, threads, flat(input), flat(target), by_label, gamma, alpha, *arrays)
+    threads = thread_count(_WORK_PER_ELEMENT * input.numel())
+    run_tasks(function, threads, flat(input), flat(target), by_label, gamma, alpha, *arrays)
 
 
 @step

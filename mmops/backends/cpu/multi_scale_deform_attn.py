@@ -10,22 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, _threads, backend
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._lanes import interleave, row_sums
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._scratch import clear, indices, scratch
-from mmops.backends.cpu._simd import (
-    LANES,
-    fma,
-    load,
-    load_first,
-    splat,
-    store,
-    store_first,
-    where,
-)
-from mmops.backends.cpu._slabs import (
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._attention.slabs import (
     BLOCK,
     CELL,
     Problem,
@@ -39,20 +25,35 @@ from mmops.backends.cpu._slabs import (
     shares_of,
     store_pair,
 )
-from mmops.backends.cpu._threads import take
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.scratch import clear, indices, scratch
+from mmops.backends.cpu._runtime.threads import run_tasks, take
+from mmops.backends.cpu._simd.lanes import interleave, row_sums
+from mmops.backends.cpu._simd.vectors import (
+    LANES,
+    fma,
+    load,
+    load_first,
+    splat,
+    store,
+    store_first,
+    where,
+)
 
 _TILE = LANES * LANES
 
 
-@backend.kernel("multi_scale_deform_attn", dtypes=_memory.ALL_DTYPES)
+@backend.kernel("multi_scale_deform_attn", dtypes=memory.ALL_DTYPES)
 def multi_scale_deform_attn(
     value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
 ) -> Tensor:
     wide, locations, weights = _in_one_precision(value, locations, weights)
     images, _, heads, channels = value.shape
-    output = _memory.empty((images, weights.shape[1], heads * channels), wide.dtype)
+    output = memory.empty((images, weights.shape[1], heads * channels), wide.dtype)
     threads, problem = plan(wide, shapes, starts, locations, weights)
-    _threads.run(_attend, threads, flat(output), flat(wide), problem, -(-threads // (images * heads)))
+    run_tasks(_attend, threads, flat(output), flat(wide), problem, -(-threads // (images * heads)))
     return output.to(value.dtype)
 
 
@@ -72,11 +73,11 @@ def multi_scale_deform_attn_backward(
     threads, upstream = min(threads, value.shape[0] * value.shape[2]), flat(grad_output.to(inputs[0].dtype))
     grads: list[Any] = [None] * 3
     if needs_grad[0]:
-        grads[0] = _memory.empty(value.shape, inputs[0].dtype)
-        _threads.run(_value_gradient, threads, flat(grads[0]), upstream, problem)
+        grads[0] = memory.empty(value.shape, inputs[0].dtype)
+        run_tasks(_value_gradient, threads, flat(grads[0]), upstream, problem)
     if any(needs_grad[1:]):
-        grads[1:] = [_memory.empty(each.shape, each.dtype) for each in inputs[1:]]
-        _threads.run(_sample_gradients, threads, *map(flat, grads[1:]), upstream, flat(inputs[0]), problem)
+        grads[1:] = [memory.empty(each.shape, each.dtype) for each in inputs[1:]]
+        run_tasks(_sample_gradients, threads, *map(flat, grads[1:]), upstream, flat(inputs[0]), problem)
     originals = value, locations, weights
     return [
         grad if grad is None else grad.to(like.dtype) for grad, like in zip(grads, originals, strict=True)

@@ -14,24 +14,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, _sorting, _threads, backend
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._scratch import clear, indices, scratch
-from mmops.backends.cpu._simd import LANES, any_lane, load_first, maximum, minimum
-from mmops.backends.cpu._threads import take
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._boxes import sorting
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.scratch import clear, indices, scratch
+from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
+from mmops.backends.cpu._simd.vectors import LANES, any_lane, load_first, maximum, minimum
 
 _BOXES_PER_CELL = 24
 # A box costs about as much as so many multiply-adds of a pooling kernel.
 _WORK_PER_BOX = 300
 
 
-@backend.kernel("nms", dtypes=_memory.WIDE_DTYPES)
+@backend.kernel("nms", dtypes=memory.WIDE_DTYPES)
 def nms(boxes: Tensor, scores: Tensor, *options: Any) -> Tensor:
     return batched_nms.function(boxes, scores, None, *options)
 
 
-@backend.kernel("batched_nms", dtypes=_memory.WIDE_DTYPES)
+@backend.kernel("batched_nms", dtypes=memory.WIDE_DTYPES)
 def batched_nms(
     boxes: Tensor,
     scores: Tensor,
@@ -42,13 +44,13 @@ def batched_nms(
     max_num: int,
 ) -> Tensor:
     ranks = flat(scores)
-    order = _sorting.by_falling_score(ranks)
+    order = sorting.by_falling_score(ranks)
     if score_threshold > 0:
         order = order[ranks[order] > ranks.dtype.type(score_threshold)]
-    grouped, bounds = _sorting.by_class(order, idxs)
+    grouped, bounds = sorting.by_class(order, idxs)
     kept = np.zeros(len(ranks), np.bool_)
-    threads = min(_threads.thread_count(_WORK_PER_BOX * len(order)), len(bounds) - 1)
-    _threads.run(_suppress, threads, kept, flat(boxes), grouped, bounds, iou_threshold, offset, max_num)
+    threads = min(thread_count(_WORK_PER_BOX * len(order)), len(bounds) - 1)
+    run_tasks(_suppress, threads, kept, flat(boxes), grouped, bounds, iou_threshold, offset, max_num)
     order = order[kept[order]]
     return torch.from_numpy(order[:max_num] if max_num > 0 else order)
 

@@ -6,16 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, backend
-from mmops.backends.cpu._jit import kernel
-from mmops.backends.cpu._lanes import first_lane
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._overlap import PARTS, file_box, filed_boxes, iou, read_box
-from mmops.backends.cpu._scratch import clear, indices, scratch
-from mmops.backends.cpu._simd import LANES, whole_vectors
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._boxes.overlap import PARTS, file_box, filed_boxes, iou, read_box
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.scratch import clear, indices, scratch
+from mmops.backends.cpu._simd.lanes import first_lane
+from mmops.backends.cpu._simd.vectors import LANES, whole_vectors
 
 
-@backend.kernel("nms_match", dtypes=_memory.WIDE_DTYPES)
+@backend.kernel("nms_match", dtypes=memory.WIDE_DTYPES)
 def nms_match(boxes: Tensor, iou_threshold: float) -> Tensor:
     leaders = np.empty(len(boxes), np.int64)
     _match(leaders, flat(boxes), iou_threshold)

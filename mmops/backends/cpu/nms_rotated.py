@@ -15,14 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, _polygons, _sorting, _threads, backend
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._lanes import lane_bits, lowest_bit, prefetch
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._polygons import FIELDS, SCRATCH, bounds_of, overlaps
-from mmops.backends.cpu._scratch import indices, scratch
-from mmops.backends.cpu._simd import LANES, load, maximum, minimum
-from mmops.backends.cpu._threads import take
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._boxes import polygons, sorting
+from mmops.backends.cpu._boxes.polygons import FIELDS, SCRATCH, bounds_of, overlaps
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.scratch import indices, scratch
+from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
+from mmops.backends.cpu._simd.lanes import lane_bits, lowest_bit, prefetch
+from mmops.backends.cpu._simd.vectors import LANES, load, maximum, minimum
 
 # A block of the tree is 16 nodes, as a vector each of x1, y1, x2, y2 and area.
 _BLOCK = 5 * LANES
@@ -40,25 +42,25 @@ def nms(
     clockwise: bool = True,
 ) -> Tensor:
     boxes, (count, fields) = flat(dets), dets.shape
-    order, by_place = _sorting.by_falling_score(flat(scores)), _by_place(boxes, fields)
-    by_score, bounds = _sorting.by_class(order, labels)
+    order, by_place = sorting.by_falling_score(flat(scores)), _by_place(boxes, fields)
+    by_score, bounds = sorting.by_class(order, labels)
     if labels is not None:
-        _sorting.sort_by(by_place, flat(labels))
+        sorting.sort_by(by_place, flat(labels))
     place = np.empty_like(order)
     place[by_place] = np.arange(count)
-    prepared = _polygons.prepare(boxes.reshape(count, fields).take(by_place, 0).ravel(), fields, clockwise)
+    prepared = polygons.prepare(boxes.reshape(count, fields).take(by_place, 0).ravel(), fields, clockwise)
     # An IoU is over the threshold if it still is once both are rounded to the boxes' dtype.
     rounded = boxes.dtype.type(min(iou_threshold, 1))
     threshold = float(rounded) + float(np.spacing(rounded)) / 2 * (dets.dtype == torch.float32)
     kept = np.zeros(count, np.bool_)
-    threads = min(_threads.thread_count(_WORK_PER_BOX * count), len(bounds) - 1)
-    _threads.run(_suppress, threads, kept, prepared, fields, place[by_score], bounds, threshold, max_num)
+    threads = min(thread_count(_WORK_PER_BOX * count), len(bounds) - 1)
+    run_tasks(_suppress, threads, kept, prepared, fields, place[by_score], bounds, threshold, max_num)
     order = order[kept[place[order]]]
     return torch.from_numpy(order[:max_num] if max_num > 0 else order)
 
 
-backend.kernel("nms_rotated", dtypes=_memory.WIDE_DTYPES)(nms)
-backend.kernel("nms_quadri", dtypes=_memory.WIDE_DTYPES)(nms)
+backend.kernel("nms_rotated", dtypes=memory.WIDE_DTYPES)(nms)
+backend.kernel("nms_quadri", dtypes=memory.WIDE_DTYPES)(nms)
 
 
 @functools.cache
@@ -78,8 +80,8 @@ def _by_place(boxes: Array, fields: int) -> Array:
     if count > LANES * LANES:
         curve, cells = _hilbert_curve(), np.empty((2, count), np.int64)
         for axis in (0, 1):
-            cells[axis][_sorting.by_falling_score(boxes[axis::fields].copy())] = order * len(curve) // count
-        _sorting.sort_by(order, curve[cells[0], cells[1]])
+            cells[axis][sorting.by_falling_score(boxes[axis::fields].copy())] = order * len(curve) // count
+        sorting.sort_by(order, curve[cells[0], cells[1]])
     return order
 
 

@@ -8,15 +8,17 @@ from typing import Any
 
 from torch import Tensor
 
-from mmops.backends.cpu import _averaging, _binwise, _memory, _pooling, backend
-from mmops.backends.cpu._bins import Pooling, X, Y, bin_axis, roi_axis, sample_at, samples_near_map
-from mmops.backends.cpu._binwise import larger, room_for_maxima
-from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._simd import LANES, fma, is_nan, load, load_first, splat, store, where
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._pooling import averaging, binwise, launch
+from mmops.backends.cpu._pooling.bins import Pooling, X, Y, bin_axis, roi_axis, sample_at, samples_near_map
+from mmops.backends.cpu._pooling.binwise import larger, room_for_maxima
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._simd.vectors import LANES, fma, is_nan, load, load_first, splat, store, where
 
 
-@backend.kernel("roi_align", dtypes=_memory.ALL_DTYPES, memory_format=_pooling.FORMATS)
+@backend.kernel("roi_align", dtypes=memory.ALL_DTYPES, memory_format=launch.FORMATS)
 def roi_align(
     input: Tensor,
     rois: Tensor,
@@ -26,11 +28,11 @@ def roi_align(
     mode: str,
     aligned: bool,
 ) -> Tensor:
-    call = _pooling.describe(input, output_size, scale, ratio, aligned)
+    call = launch.describe(input, output_size, scale, ratio, aligned)
     if mode == "avg":
-        return _averaging.forward(input, rois, None, call)
+        return averaging.forward(input, rois, None, call)
     boxes = flat(rois)
-    return _pooling.pool(_pool_max, input, boxes, boxes[:0], boxes, call)
+    return launch.pool(_pool_max, input, boxes, boxes[:0], boxes, call)
 
 
 @roi_align.backward(deterministic=True)
@@ -44,10 +46,10 @@ def roi_align_backward(
     mode: str,
     aligned: bool,
 ) -> Tensor:
-    call = _pooling.describe(input, output_size, scale, ratio, aligned)
+    call = launch.describe(input, output_size, scale, ratio, aligned)
     if mode == "avg":
-        return _averaging.input_gradient(grad_output, input, rois, None, call)
-    return _pooling.spread(_spread_max, grad_output, input, flat(rois), flat(rois), call, reads=True)
+        return averaging.input_gradient(grad_output, input, rois, None, call)
+    return launch.spread(_spread_max, grad_output, input, flat(rois), flat(rois), call, reads=True)
 
 
 @step
@@ -134,5 +136,5 @@ def _spread_bin(
                     store(totals, to, fma(where(claims, unclaimed, 0), weights[corner], load(totals, to)))
 
 
-_pool_max = _binwise.pooling_kernel(room_for_maxima, _frame, _pool_bin)
-_spread_max = _binwise.spreading_kernel(room_for_maxima, _frame, _spread_bin)
+_pool_max = binwise.pooling_kernel(room_for_maxima, _frame, _pool_bin)
+_spread_max = binwise.spreading_kernel(room_for_maxima, _frame, _spread_bin)

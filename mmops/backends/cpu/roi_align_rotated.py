@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mmops.backends.cpu import _binwise, _memory, _pooling, backend
-from mmops.backends.cpu._bins import Pooling, bin_axis, sample_at, samples_near_map
-from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._memory import Array, flat
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._pooling import binwise, launch
+from mmops.backends.cpu._pooling.bins import Pooling, bin_axis, sample_at, samples_near_map
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import step
+from mmops.backends.cpu._runtime.memory import Array, flat
 
 
-@backend.kernel("roi_align_rotated", dtypes=_memory.ALL_DTYPES, memory_format=_pooling.FORMATS)
+@backend.kernel("roi_align_rotated", dtypes=memory.ALL_DTYPES, memory_format=launch.FORMATS)
 def roi_align_rotated(
     input: Tensor,
     rois: Tensor,
@@ -28,8 +30,8 @@ def roi_align_rotated(
     aligned: bool,
     clockwise: bool,
 ) -> Tensor:
-    call, boxes = _pooling.describe(input, output_size, scale, ratio, aligned), _enclosing(rois)
-    return _pooling.pool(_pool, input, boxes, boxes[:0], (flat(rois), clockwise), call)
+    call, boxes = launch.describe(input, output_size, scale, ratio, aligned), _enclosing(rois)
+    return launch.pool(_pool, input, boxes, boxes[:0], (flat(rois), clockwise), call)
 
 
 @roi_align_rotated.backward(deterministic=True)
@@ -43,8 +45,8 @@ def roi_align_rotated_backward(
     aligned: bool,
     clockwise: bool,
 ) -> Tensor:
-    call = _pooling.describe(input, output_size, scale, ratio, aligned)
-    return _pooling.spread(_spread, grad_output, input, _enclosing(rois), (flat(rois), clockwise), call)
+    call = launch.describe(input, output_size, scale, ratio, aligned)
+    return launch.spread(_spread, grad_output, input, _enclosing(rois), (flat(rois), clockwise), call)
 
 
 def _enclosing(rois: Tensor) -> Array:
@@ -118,7 +120,7 @@ def _add_tap(taps: Any, end: int, y: int, x: int, weight: Any, maps: Any, call: 
 
 @step
 def _weigh_bin(taps: Any, slopes: None, maps: Any, frame: Any, bin: Any, call: Pooling) -> tuple[int, ...]:
-    """List a bin's pixels and weights, and return them as `_taps` takes them: as one row."""
+    """List a bin's pixels and weights, and return them as `taps` takes them: as one row."""
     rois, finite, (cx, cy), cos, sin, down, across = frame
     if not finite:
         return 0, -1, 0, 0
@@ -143,4 +145,4 @@ def _weigh_bin(taps: Any, slopes: None, maps: Any, frame: Any, bin: Any, call: P
     return end, end + 1, 0, end
 
 
-_pool, _spread = _binwise.averaging_kernels(_room, _frame, _weigh_bin)
+_pool, _spread = binwise.averaging_kernels(_room, _frame, _weigh_bin)

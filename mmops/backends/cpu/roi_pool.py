@@ -7,27 +7,29 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mmops.backends.cpu import _binwise, _memory, _pooling, backend
-from mmops.backends.cpu._bins import Pooling, X, Y
-from mmops.backends.cpu._binwise import larger, room_for_maxima
-from mmops.backends.cpu._blocks import store_block
-from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._simd import LANES, is_nan, load, load_first, splat, store, where
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._pooling import binwise, launch
+from mmops.backends.cpu._pooling.bins import Pooling, X, Y
+from mmops.backends.cpu._pooling.binwise import larger, room_for_maxima
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._simd.blocks import store_block
+from mmops.backends.cpu._simd.vectors import LANES, is_nan, load, load_first, splat, store, where
 
 
-@backend.kernel("roi_pool", dtypes=_memory.ALL_DTYPES, memory_format=_pooling.FORMATS)
+@backend.kernel("roi_pool", dtypes=memory.ALL_DTYPES, memory_format=launch.FORMATS)
 def roi_pool(input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float) -> Tensor:
     boxes = flat(rois)
-    return _pooling.pool(_pool, input, boxes, boxes[:0], boxes, _pooling.describe(input, output_size, scale))
+    return launch.pool(_pool, input, boxes, boxes[:0], boxes, launch.describe(input, output_size, scale))
 
 
 @roi_pool.backward(deterministic=True)
 def roi_pool_backward(
     grad_output: Tensor, input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float
 ) -> Tensor:
-    boxes, call = flat(rois), _pooling.describe(input, output_size, scale)
-    return _pooling.spread(_spread, grad_output, input, boxes, boxes, call, reads=True)
+    boxes, call = flat(rois), launch.describe(input, output_size, scale)
+    return launch.spread(_spread, grad_output, input, boxes, boxes, call, reads=True)
 
 
 @step
@@ -98,5 +100,5 @@ def _spread_bin(
                 unclaimed = where(claims, 0, unclaimed)
 
 
-_pool = _binwise.pooling_kernel(room_for_maxima, _frame, _pool_bin)
-_spread = _binwise.spreading_kernel(room_for_maxima, _frame, _spread_bin)
+_pool = binwise.pooling_kernel(room_for_maxima, _frame, _pool_bin)
+_spread = binwise.spreading_kernel(room_for_maxima, _frame, _spread_bin)

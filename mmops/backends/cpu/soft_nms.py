@@ -12,14 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, _sorting, _threads, backend
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._lanes import exp_negative, first_lane
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._overlap import PARTS, file_box, filed_box, filed_boxes, iou, read_box
-from mmops.backends.cpu._scratch import clear, indices, scratch
-from mmops.backends.cpu._simd import LANES, load, maximum, splat, store, where, whole_vectors
-from mmops.backends.cpu._threads import take
+from mmops.backends.cpu import backend
+from mmops.backends.cpu._boxes import sorting
+from mmops.backends.cpu._boxes.overlap import PARTS, file_box, filed_box, filed_boxes, iou, read_box
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.scratch import clear, indices, scratch
+from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
+from mmops.backends.cpu._simd.lanes import exp_negative, first_lane
+from mmops.backends.cpu._simd.vectors import LANES, load, maximum, splat, store, where, whole_vectors
 
 _METHODS = ("linear", "naive", "gaussian")
 _LINEAR, _NAIVE, _GAUSSIAN = range(3)
@@ -27,7 +29,7 @@ _GONE = -1.0
 _ROUNDS_BETWEEN_CLOSING = 64
 
 
-@backend.kernel("soft_nms", dtypes=_memory.WIDE_DTYPES)
+@backend.kernel("soft_nms", dtypes=memory.WIDE_DTYPES)
 def soft_nms(
     boxes: Tensor,
     scores: Tensor,
@@ -45,15 +47,15 @@ def soft_nms(
     if len(members) == 0:
         top = scores.argmax()[None]
         return top, scores[top]
-    members, bounds = _sorting.by_class(members, idxs)
+    members, bounds = sorting.by_class(members, idxs)
     lowered, classes = np.full_like(given, _GONE), len(bounds) - 1
-    threads = min(_threads.thread_count(len(members) ** 2 / classes * 4), classes)
+    threads = min(thread_count(len(members) ** 2 / classes * 4), classes)
     decay = (_METHODS.index(method), iou_threshold, sigma, min_score)
-    _threads.run(
+    run_tasks(
         _select, threads, lowered, flat(boxes.to(dtype)), given, members, bounds, decay, offset, max_num
     )
     kept = np.flatnonzero(lowered >= 0)
-    kept = kept[_sorting.by_falling_score(lowered[kept])][: max_num if max_num > 0 else None]
+    kept = kept[sorting.by_falling_score(lowered[kept])][: max_num if max_num > 0 else None]
     return torch.from_numpy(kept), torch.from_numpy(lowered[kept]).to(scores.dtype)
 
 

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu import _pages
-from mmops.backends.cpu._processor import CONVERTS_FLOAT16
+from mmops.backends.cpu._runtime import pages
+from mmops.backends.cpu._runtime.processor import CONVERTS_FLOAT16
 
 Array = Any  # A NumPy array, in Python or in a kernel.
 
 WIDE_DTYPES = (torch.float32, torch.float64)
-# For kernels that reach their features through `_simd` alone. Otherwise the dispatcher widens a copy.
+# For kernels that reach their features through `vectors` alone. Otherwise the dispatcher widens a copy.
 ALL_DTYPES = (*WIDE_DTYPES, torch.bfloat16, *[torch.float16] * CONVERTS_FLOAT16)
 
-# Numba has no half floats, so they travel as these integers, which `_simd` converts on load and store.
+# Numba has no half floats, so they travel as these integers, which `vectors` converts on load and store.
 _HALF_AS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
 _HOST = torch.device("cpu")
 
@@ -30,6 +30,16 @@ def flat(tensor: Tensor) -> Array:
     return tensor.numpy(force=tensor.requires_grad or tensor.is_neg()).ravel("K")
 
 
+def as_array(tensor: Tensor) -> Array:
+    """View a tensor as an array of its shape and strides."""
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Array) -> Tensor:
+    """Copy an array into a result. The storage of `torch.from_numpy` could not be resized."""
+    return torch.from_numpy(array).clone()
+
+
 def summed_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype is torch.float64 else torch.float32
 
@@ -39,9 +49,9 @@ def empty(
 ) -> Tensor:
     """Allocate on the host. `sparse` says that little of it will be written, too little for huge pages."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _pages.SMALLEST or sparse or not _pages.AVAILABLE:
+    if size < pages.SMALLEST or sparse or not pages.AVAILABLE:
         memory_format = torch.channels_last if channels_last else None
         return torch.empty(size=shape, dtype=dtype, memory_format=memory_format, device=_HOST)
-    tensor = _pages.allocate(size, dtype)
+    tensor = pages.allocate(size, dtype)
     strides = (shape[1] * shape[2] * shape[3], 1, shape[1] * shape[3], shape[1]) if channels_last else ()
     return tensor.as_strided_(shape, strides) if strides else tensor.resize_(shape)

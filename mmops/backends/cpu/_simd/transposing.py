@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mmops.backends.cpu._simd import LANES, emit_first_lanes, emit_load, emit_store, pick, vector_of
+from mmops.backends.cpu._simd.vectors import LANES, emit_first_lanes, emit_load, emit_store, pick, vector_of
 
 _PAIR = types.UniTuple(types.intp, 2)
 

@@ -14,11 +14,11 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from mmops.backends.cpu import _threads
-from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._lanes import floor, prefetch, unzip
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._simd import (
+from mmops.backends.cpu._runtime.jit import step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.threads import thread_count
+from mmops.backends.cpu._simd.lanes import floor, prefetch, unzip
+from mmops.backends.cpu._simd.vectors import (
     LANES,
     emit_load,
     emit_store,
@@ -73,7 +73,7 @@ def plan(
     tables = table.ravel(), by_sample.ravel(), by_sample[:2].astype(places.dtype).ravel()
     sizes = images, length, queries, heads, channels, samples, padded, cells * CELL
     affordable = max((value.nbytes + _SPARE_BYTES) // (cells * CELL * places.itemsize), 1)
-    threads = min(_threads.thread_count(4 * channels * weights.numel() + value.numel()), affordable)
+    threads = min(thread_count(4 * channels * weights.numel() + value.numel()), affordable)
     return threads, Problem(places, flat(weights), *tables, *sizes)
 
 

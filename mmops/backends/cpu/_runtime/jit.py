@@ -17,8 +17,8 @@ from numba.core.imputils import impl_ret_borrowed
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from mmops.backends.cpu._builtins import BUILTINS
-from mmops.backends.cpu._cache import KernelCache
+from mmops.backends.cpu._runtime.builtins import BUILTINS
+from mmops.backends.cpu._runtime.cache import KernelCache
 
 # No fastmath: it would let NaN slip through the range checks, and round unlike the reference.
 _OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}

@@ -22,7 +22,7 @@ from numba.core.runtime import rtsys
 from numba.misc.appdirs import user_cache_dir
 
 from mmops.backends import cpu
-from mmops.backends.cpu._fingerprint import fingerprint
+from mmops.backends.cpu._runtime.fingerprint import fingerprint
 
 # How long a kernel outlives a change to its code. Another branch or installation may still be using it.
 _OUTDATED_SECONDS = 7 * 24 * 3600

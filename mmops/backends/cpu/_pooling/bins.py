@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._memory import Array
+from mmops.backends.cpu._runtime.jit import step
+from mmops.backends.cpu._runtime.memory import Array
 
 X, Y = 0, 1
 Axis = tuple[Any, Any, Any]

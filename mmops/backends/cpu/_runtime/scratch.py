@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from mmops.backends.cpu._simd import vector_of
+from mmops.backends.cpu._simd.vectors import vector_of
 
 
 def _allocate(dtype: Any, *parameters: Any) -> Any:

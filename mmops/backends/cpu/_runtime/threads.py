@@ -46,7 +46,7 @@ def thread_count(work: float) -> int:
     return min(torch.get_num_threads(), int(work // _WORK_PER_THREAD))
 
 
-def run(kernel: Callable[..., None], threads: int, *args: Any, order: Any = None) -> None:
+def run_tasks(kernel: Callable[..., None], threads: int, *args: Any, order: Any = None) -> None:
     """Call `kernel(queue, *args)` on each of `threads` threads. They share out tasks with `take(queue)`.
 
     `order`, a permutation of the tasks' numbers, says in which order they are taken.

@@ -11,9 +11,17 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._processor import HAS_WIDE_REGISTERS
-from mmops.backends.cpu._simd import LANES, emit_fma, emit_load, emit_store, first_lanes, repeat, vector_of
+from mmops.backends.cpu._runtime.jit import step
+from mmops.backends.cpu._runtime.processor import HAS_WIDE_REGISTERS
+from mmops.backends.cpu._simd.vectors import (
+    LANES,
+    emit_fma,
+    emit_load,
+    emit_store,
+    first_lanes,
+    repeat,
+    vector_of,
+)
 
 # The longest block leaves registers for what is added to it.
 _LONG, _MIDDLE = (8, 4) if HAS_WIDE_REGISTERS else (4, 2)

@@ -6,35 +6,37 @@ from typing import Any
 
 from torch import Tensor
 
-from mmops.backends.cpu import _binwise, _memory, _pooling, _taps, _threads
-from mmops.backends.cpu._bins import Pooling, X, Y, axis_weights, bin_axis, max_taps, roi_axis
-from mmops.backends.cpu._binwise import bins_in_tile, next_bin
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._rows import layout_of, read_rows
-from mmops.backends.cpu._scratch import clear, indices, scratch
-from mmops.backends.cpu._simd import LANES, lane_sum, load, whole_vectors
-from mmops.backends.cpu._threads import take
+from mmops.backends.cpu._pooling import binwise, launch
+from mmops.backends.cpu._pooling import taps as _taps
+from mmops.backends.cpu._pooling.bins import Pooling, X, Y, axis_weights, bin_axis, max_taps, roi_axis
+from mmops.backends.cpu._pooling.binwise import bins_in_tile, next_bin
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.scratch import clear, indices, scratch
+from mmops.backends.cpu._runtime.threads import run_tasks, take
+from mmops.backends.cpu._simd.rows import layout_of, read_rows
+from mmops.backends.cpu._simd.vectors import LANES, lane_sum, load, whole_vectors
 
 
 def forward(input: Tensor, rois: Tensor, offset: Tensor | None, fields: Any) -> Tensor:
     regions = _regions(rois, offset)
-    return _pooling.pool(_pool, input, *regions, regions, fields)
+    return launch.pool(_pool, input, *regions, regions, fields)
 
 
 def input_gradient(
     grad_output: Tensor, input: Tensor, rois: Tensor, offset: Tensor | None, fields: Any
 ) -> Tensor:
     regions = _regions(rois, offset)
-    return _pooling.spread(_spread, grad_output, input, regions[0], regions, fields)
+    return launch.spread(_spread, grad_output, input, regions[0], regions, fields)
 
 
 def offset_gradient(grad_output: Tensor, input: Tensor, rois: Tensor, offset: Tensor, fields: Any) -> Tensor:
     regions = _regions(rois, offset)
-    rows, order = _pooling.reached_rows(input, *regions, fields), _pooling.nearby_order(regions[0], fields)
-    gradient = _memory.empty(offset.shape, rois.dtype)
+    rows, order = launch.reached_rows(input, *regions, fields), launch.nearby_order(regions[0], fields)
+    gradient = memory.empty(offset.shape, rois.dtype)
     arrays = flat(gradient), flat(grad_output), layout_of(grad_output), rows, regions
-    _threads.run(_slopes, _pooling.threads_for(grad_output), *arrays, fields, order=order)
+    run_tasks(_slopes, launch.threads_for(grad_output), *arrays, fields, order=order)
     return gradient.to(offset.dtype)
 
 
@@ -74,7 +76,7 @@ def _weigh_bin(taps: Any, slopes: Any, maps: Any, frame: Any, bin: Any, call: Po
     return 0, -1 if counts[slot] < 0 else counts[0], at, at + counts[slot]
 
 
-_pool, _spread = _binwise.averaging_kernels(_room, _frame, _weigh_bin)
+_pool, _spread = binwise.averaging_kernels(_room, _frame, _weigh_bin)
 
 
 @kernel

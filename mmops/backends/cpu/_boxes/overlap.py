@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._memory import Array
-from mmops.backends.cpu._simd import LANES, load, maximum, minimum
+from mmops.backends.cpu._runtime.jit import step
+from mmops.backends.cpu._runtime.memory import Array
+from mmops.backends.cpu._simd.vectors import LANES, load, maximum, minimum
 
 PARTS = 5
 

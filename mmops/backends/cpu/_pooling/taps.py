@@ -13,9 +13,9 @@ from typing import Any
 
 from numpy import uintp
 
-from mmops.backends.cpu._blocks import add_scaled, dot, over_channels, store_block
-from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._simd import LANES, fma, load, splat, store
+from mmops.backends.cpu._runtime.jit import step
+from mmops.backends.cpu._simd.blocks import add_scaled, dot, over_channels, store_block
+from mmops.backends.cpu._simd.vectors import LANES, fma, load, splat, store
 
 
 @over_channels

@@ -1,6 +1,6 @@
 """Starting torch's threads from inside a kernel.
 
-`_threads.run` enters Python on each thread, and handing the GIL round takes tens of microseconds. For work
+`threads.run` enters Python on each thread, and handing the GIL round takes tens of microseconds. For work
 that lasts a hundred, a kernel calls `fan_out` instead, whose threads never see the interpreter.
 """
 
@@ -14,8 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mmops.backends.cpu import _threads
-from mmops.backends.cpu._jit import compile_step
+from mmops.backends.cpu._runtime import threads as _threads
+from mmops.backends.cpu._runtime.jit import compile_step
 
 # Differs from one process to the next, so a cached kernel must get it as an argument.
 PARALLEL_FOR = ctypes.cast(_threads._parallel_for, ctypes.c_void_p).value

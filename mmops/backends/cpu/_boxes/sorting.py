@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mmops.backends.cpu._jit import kernel
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._scratch import clear, indices
+from mmops.backends.cpu._runtime.jit import kernel
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.scratch import clear, indices
 
 
 def by_falling_score(scores: Array) -> Array:

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._memory import Array
-from mmops.backends.cpu._simd import LANES, load_first, store_first
-from mmops.backends.cpu._transposing import transpose_tile
+from mmops.backends.cpu._runtime.jit import step
+from mmops.backends.cpu._runtime.memory import Array
+from mmops.backends.cpu._simd.transposing import transpose_tile
+from mmops.backends.cpu._simd.vectors import LANES, load_first, store_first
 
 # Pixels that are transposed for all channels before the next: long runs of a plane, and few enough rows.
 RUN = 16 * LANES

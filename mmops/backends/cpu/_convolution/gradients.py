@@ -11,8 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, _threads
-from mmops.backends.cpu._deform_columns import (
+from mmops.backends.cpu._convolution.columns import (
     DOWN,
     MASK,
     PLANES,
@@ -27,14 +26,24 @@ from mmops.backends.cpu._deform_columns import (
     sample_columns,
     span_at,
 )
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._matmul import add_product
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._rows import is_channels_last, read_rows, write_rows
-from mmops.backends.cpu._scratch import clear, indices, scratch
-from mmops.backends.cpu._simd import LANES, fma, lane_sum, load, load_first, splat, store, whole_vectors
-from mmops.backends.cpu._threads import take
-from mmops.backends.cpu._transposing import transpose_square
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.scratch import clear, indices, scratch
+from mmops.backends.cpu._runtime.threads import run_tasks, take
+from mmops.backends.cpu._simd.matmul import add_product
+from mmops.backends.cpu._simd.rows import is_channels_last, read_rows, write_rows
+from mmops.backends.cpu._simd.transposing import transpose_square
+from mmops.backends.cpu._simd.vectors import (
+    LANES,
+    fma,
+    lane_sum,
+    load,
+    load_first,
+    splat,
+    store,
+    whole_vectors,
+)
 
 # Channels in a span of backward: more share the work on offsets, and fewer keep more threads busy.
 _WIDE_SPAN, _NARROW_SPAN = 64, 32
@@ -206,10 +215,10 @@ def _sample_gradients(call: Convolution, grad_output: Tensor, input: Tensor) -> 
     length, spans = call.spans(_WIDE_SPAN)
     if s.images * spans < call.threads:
         length, spans = call.spans(_NARROW_SPAN)
-    grad_input = _memory.empty(input.shape, input.dtype, is_channels_last(input))
+    grad_input = memory.empty(input.shape, input.dtype, is_channels_last(input))
     shape = (spans // s.deform_groups, s.images, s.deform_groups * s.taps, 3, *grad_output.shape[2:])
-    parts = _memory.empty(shape, call.dtype)
-    _threads.run(
+    parts = memory.empty(shape, call.dtype)
+    run_tasks(
         _input_and_offset_gradients,
         min(call.threads, s.images * spans),
         *(flat(grad_input), is_channels_last(input), flat(parts)),
@@ -223,11 +232,9 @@ def _filter_gradients(call: Convolution, grad_output: Tensor, weight: Tensor) ->
     length, spans = call.spans(_NARROW_SPAN)
     shares = -(-call.threads // spans)
     shape = (shares, s.groups, s.group_in * s.taps, -(-s.group_out // LANES) * LANES)
-    parts = _memory.empty(shape, call.dtype).zero_()
+    parts = memory.empty(shape, call.dtype).zero_()
     upstream = flat(grad_output), is_channels_last(grad_output)
-    _threads.run(
-        _weight_gradient, call.threads, flat(parts), *upstream, *call.sampled, s, length, spans, shares
-    )
+    run_tasks(_weight_gradient, call.threads, flat(parts), *upstream, *call.sampled, s, length, spans, shares)
     sums = parts.sum(0) if shares > 1 else parts[0]
     return sums[..., : s.group_out].mT.reshape(weight.shape).to(weight.dtype)
 

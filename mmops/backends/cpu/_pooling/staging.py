@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, _threads
-from mmops.backends.cpu._bins import Pooling
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._rows import RUN, is_channels_last, layout_of, read_rows
-from mmops.backends.cpu._simd import LANES
-from mmops.backends.cpu._threads import take
+from mmops.backends.cpu._pooling.bins import Pooling
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
+from mmops.backends.cpu._simd.rows import RUN, is_channels_last, layout_of, read_rows
+from mmops.backends.cpu._simd.vectors import LANES
 
 # Below so many elements, finding the pixels that RoIs reach costs more than transposing all.
 _SMALL_MAP = 1 << 15
@@ -35,9 +35,9 @@ def pixel_rows(input: Tensor, wanted: Array = _ALL) -> Array:
     if is_channels_last(input):
         return source
     share = int(np.count_nonzero(wanted)) / len(wanted) if len(wanted) else 1
-    rows = flat(_memory.empty([source.size], input.dtype, sparse=share < 0.1))
-    threads = _threads.thread_count(4 * share * source.size)
-    _threads.run(_transpose, threads, rows, source, layout_of(input), wanted, len(input))
+    rows = flat(memory.empty([source.size], input.dtype, sparse=share < 0.1))
+    threads = thread_count(4 * share * source.size)
+    run_tasks(_transpose, threads, rows, source, layout_of(input), wanted, len(input))
     return rows
 
 

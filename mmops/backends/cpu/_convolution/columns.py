@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu import _threads
-from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._memory import Array, flat, summed_dtype
-from mmops.backends.cpu._rows import is_channels_last
-from mmops.backends.cpu._simd import LANES, fma, load, load_first, store
-from mmops.backends.cpu._staging import pixel_rows
-from mmops.backends.cpu._transposing import transpose_square
+from mmops.backends.cpu._pooling.staging import pixel_rows
+from mmops.backends.cpu._runtime.jit import step
+from mmops.backends.cpu._runtime.memory import Array, flat, summed_dtype
+from mmops.backends.cpu._runtime.threads import thread_count
+from mmops.backends.cpu._simd.rows import is_channels_last
+from mmops.backends.cpu._simd.transposing import transpose_square
+from mmops.backends.cpu._simd.vectors import LANES, fma, load, load_first, store
 
 # Output positions in a tile.
 TILE = 64
@@ -197,7 +197,7 @@ class Convolution:
             groups, deform_groups, channels // groups, len(weight) // groups, per_group, interleaved,
         )  # fmt: skip
         sampling_cost = 8 * max(channels, LANES * deform_groups)
-        self.threads = _threads.thread_count(images * s.positions * (weight.numel() + s.taps * sampling_cost))
+        self.threads = thread_count(images * s.positions * (weight.numel() + s.taps * sampling_cost))
 
     def spans(self, length: int) -> tuple[int, int]:
         """Return the length, in whole vectors, and the number of spans of about `length` channels."""

@@ -1,4 +1,4 @@
-"""Launching the kernels that `_binwise` builds.
+"""Launching the kernels that `binwise` builds.
 
 `boxes` is flat rows of image, x1, y1, x2, y2 that hold each RoI, and `offset` what moves its bins, which may
 be empty. `regions` is whatever the op's own steps read.
@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu import _memory, _staging, _threads
-from mmops.backends.cpu._bins import Pooling
-from mmops.backends.cpu._memory import Array, flat
-from mmops.backends.cpu._rows import is_channels_last, layout_of
-from mmops.backends.cpu._simd import LANES
+from mmops.backends.cpu._pooling import staging
+from mmops.backends.cpu._pooling.bins import Pooling
+from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.threads import run_tasks, thread_count
+from mmops.backends.cpu._simd.rows import is_channels_last, layout_of
+from mmops.backends.cpu._simd.vectors import LANES
 
 FORMATS = (torch.contiguous_format, torch.channels_last)
 CHANNELS_PER_TASK = 128
@@ -40,7 +42,7 @@ def describe(
 
 def threads_for(pooled: Tensor) -> int:
     count, channels, bins_y, bins_x = pooled.shape
-    return _threads.thread_count(_TAPS * count * bins_y * bins_x * max(channels, 4 * LANES))
+    return thread_count(_TAPS * count * bins_y * bins_x * max(channels, 4 * LANES))
 
 
 def nearby_order(boxes: Array, fields: Any) -> Array:
@@ -58,21 +60,21 @@ def pool(kernel: Any, input: Tensor, boxes: Array, offset: Array, regions: Any, 
     each of those pixels would be on a page of its own.
     """
     count, channels_last = len(boxes) // 5, is_channels_last(input)
-    pooled = _memory.empty((count, fields[1], *fields[4:6]), input.dtype, channels_last)
+    pooled = memory.empty((count, fields[1], *fields[4:6]), input.dtype, channels_last)
     if count == 1:
         rows, is_planar, threads = flat(input), not channels_last, 1
     else:
-        wanted, is_planar = _staging.reached(input, boxes, offset, fields)
-        rows = flat(input) if is_planar else _staging.pixel_rows(input, wanted)
+        wanted, is_planar = staging.reached(input, boxes, offset, fields)
+        rows = flat(input) if is_planar else staging.pixel_rows(input, wanted)
         threads = min(threads_for(pooled), count)
     order = nearby_order(boxes, fields) if count > LANES else None
     args = flat(pooled), channels_last, rows, is_planar, boxes, offset, regions, fields
-    _threads.run(kernel, threads, *args, order=order)
+    run_tasks(kernel, threads, *args, order=order)
     return pooled
 
 
 def reached_rows(input: Tensor, boxes: Array, offset: Array, fields: Any) -> Array:
-    return _staging.pixel_rows(input, _staging.reached(input, boxes, offset, fields)[0])
+    return staging.pixel_rows(input, staging.reached(input, boxes, offset, fields)[0])
 
 
 def spread(
@@ -90,17 +92,15 @@ def spread(
     for any number of threads.
     """
     images, channels, height, width = input.shape
-    threads = max(threads_for(grad_output), _threads.thread_count(4 * input.numel()))
+    threads = max(threads_for(grad_output), thread_count(4 * input.numel()))
     block = min(-(-channels // (-(-threads // images) * LANES)) * LANES, CHANNELS_PER_TASK)
-    gradient = _memory.empty(input.shape, input.dtype, is_channels_last(input))
+    gradient = memory.empty(input.shape, input.dtype, is_channels_last(input))
     rows = reached_rows(input, boxes, boxes[:0], fields) if reads else boxes[:0]
 
     def with_scratch(queue: Any, *args: Any) -> None:
-        kernel(
-            queue, flat(_memory.empty([height * width * block], _memory.summed_dtype(input))), block, *args
-        )
+        kernel(queue, flat(memory.empty([height * width * block], memory.summed_dtype(input))), block, *args)
 
     maps = flat(gradient), layout_of(gradient), flat(grad_output), layout_of(grad_output), rows
     threads = min(threads, images * -(-channels // block))
-    _threads.run(with_scratch, threads, *maps, nearby_order(boxes, fields), boxes, regions, fields)
+    run_tasks(with_scratch, threads, *maps, nearby_order(boxes, fields), boxes, regions, fields)
     return gradient

@@ -1,15 +1,17 @@
 """A digest of everything that goes into a kernel: its code, and all the code and values that it can reach.
 
-It reads the functions in memory, not their files. So it is right in a frozen application, and for a file that
-was edited after it was imported; and comments, or code that the kernel never reaches, do not change it.
+It reads the functions in memory. So it is right in a frozen application, and for a file that was edited after
+it was imported; and comments, or code that the kernel never reaches, do not change it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
 import numpy as np
@@ -75,14 +77,15 @@ class _Walk:
             parts = [code, value.__defaults__, closure, _named(code, value.__globals__, closure)]
         module = sys.modules.get(value.__module__)
         if module and self._visit(module) and not _REGISTRARS.isdisjoint(map(id, vars(module).values())):
-            code = module.__spec__.loader.get_code(module.__name__)  # type: ignore[union-attr]
-            parts += [code, _named(code, vars(module), [])]
+            parts.append([each for name, each in vars(module).items() if _is_given(name)])
+            with contextlib.suppress(OSError):  # A frozen application has no sources.
+                parts.append(Path(str(module.__file__)).read_text("utf-8"))
         return self.describe(parts)
 
 
 def _named(code: CodeType, scope: dict[str, object], closure: list[object]) -> list[object]:
     """Return the globals that `code` names, and what it may name in those that are modules of ours."""
-    names = [name for name in dict.fromkeys(_names(code)) if not name.startswith("__")]
+    names = [name for name in dict.fromkeys(_names(code)) if _is_given(name)]
     found = [scope[name] for name in names if name in scope]
     for module in (*found, *closure):
         if isinstance(module, ModuleType) and _is_ours(module.__name__):
@@ -101,3 +104,8 @@ def _names(code: CodeType) -> Iterator[str]:
 
 def _is_ours(module: str) -> bool:
     return module.partition(".")[0] not in _LIBRARIES
+
+
+def _is_given(name: str) -> bool:
+    """Python and pytest add names of their own to a module."""
+    return name.isidentifier() and not name.startswith("__")

@@ -13,11 +13,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mmops.backends.cpu import _simd
-from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._memory import Array
-from mmops.backends.cpu._processor import HAS_WIDE_REGISTERS
-from mmops.backends.cpu._simd import LANES
+from mmops.backends.cpu._runtime.jit import step
+from mmops.backends.cpu._runtime.memory import Array
+from mmops.backends.cpu._runtime.processor import HAS_WIDE_REGISTERS
+from mmops.backends.cpu._simd import vectors as simd
+from mmops.backends.cpu._simd.vectors import LANES
 
 # The sums that stay in registers: ROWS rows of VECTORS vectors.
 ROWS = 6
@@ -56,26 +56,26 @@ def _add_block(
             at = place(place(a_at, a_row, row), a_step, k)
             if numba.config.BOUNDSCHECK:
                 cgutils.do_boundscheck(context, builder, at, factors.nitems)
-            return _simd.repeat(builder, builder.load(builder.gep(factors.data, [at])))
+            return simd.repeat(builder, builder.load(builder.gep(factors.data, [at])))
 
         def emit(width: int) -> None:
             zero = ir.Constant(vector, None)
             sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(width)] for _ in range(ROWS)]
             with cgutils.for_range(builder, depth) as loop:
                 right = [
-                    _simd.emit_load(context, builder, b, args[4], place(b_at, b_row, loop.index, column))
+                    simd.emit_load(context, builder, b, args[4], place(b_at, b_row, loop.index, column))
                     for column in range(width)
                 ]
                 for row, row_sums in zip(row_numbers, sums, strict=True):
                     left = factor(row, loop.index)
                     for value, total in zip(right, row_sums, strict=True):
-                        builder.store(_simd.emit_fma(builder, left, value, builder.load(total)), total)
+                        builder.store(simd.emit_fma(builder, left, value, builder.load(total)), total)
             for column in range(width):
                 places = [place(c_at, c_row, row, column) for row in row_numbers]
-                before = [_simd.emit_load(context, builder, c, args[0], at) for at in places]
+                before = [simd.emit_load(context, builder, c, args[0], at) for at in places]
                 for at, value, row_sums in zip(places, before, sums, strict=True):
                     after = builder.fadd(value, builder.load(row_sums[column]))
-                    _simd.emit_store(context, builder, c, args[0], at, after)
+                    simd.emit_store(context, builder, c, args[0], at, after)
 
         for width in sorted({1, _vectors_for(a)}):
             with builder.if_then(builder.icmp_signed("==", vectors, number(width))):

@@ -2,7 +2,7 @@
 
 They are LLVM vectors, which it maps to whatever the processor has. They take `+ - * /` and comparisons,
 with a vector or a scalar on either side; a comparison gives a mask, which takes `&` and `|`. Arrays are
-flat. One of int16 holds bfloat16 and one of uint16 float16 (see `_memory.flat`): both load as float32.
+flat. One of int16 holds bfloat16 and one of uint16 float16 (see `memory.flat`): both load as float32.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from mmops.backends.cpu._jit import step
-from mmops.backends.cpu._processor import HAS_WIDE_REGISTERS
+from mmops.backends.cpu._runtime.jit import step
+from mmops.backends.cpu._runtime.processor import HAS_WIDE_REGISTERS
 
 LANES = 16
 _I32 = ir.IntType(32)

@@ -17,17 +17,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmops.backends.cpu import _taps
-from mmops.backends.cpu._bins import Pooling
-from mmops.backends.cpu._jit import kernel_around, step
-from mmops.backends.cpu._lanes import prefetch
-from mmops.backends.cpu._memory import Array
-from mmops.backends.cpu._pooling import CHANNELS_PER_TASK
-from mmops.backends.cpu._rows import read_rows, write_rows
-from mmops.backends.cpu._scratch import alike, clear, indices, scratch
-from mmops.backends.cpu._simd import LANES, is_nan, where, whole_vectors
-from mmops.backends.cpu._staging import window_of
-from mmops.backends.cpu._threads import take
+from mmops.backends.cpu._pooling import taps as _taps
+from mmops.backends.cpu._pooling.bins import Pooling
+from mmops.backends.cpu._pooling.launch import CHANNELS_PER_TASK
+from mmops.backends.cpu._pooling.staging import window_of
+from mmops.backends.cpu._runtime.jit import kernel_around, step
+from mmops.backends.cpu._runtime.memory import Array
+from mmops.backends.cpu._runtime.scratch import alike, clear, indices, scratch
+from mmops.backends.cpu._runtime.threads import take
+from mmops.backends.cpu._simd.lanes import prefetch
+from mmops.backends.cpu._simd.rows import read_rows, write_rows
+from mmops.backends.cpu._simd.vectors import LANES, is_nan, where, whole_vectors
 
 
 @step
@@ -63,7 +63,7 @@ def larger(values: Any, largest: Any) -> Any:
 
 
 def pooling_kernel(room: Any, frame_of: Any, pool_bin: Any) -> Any:
-    """Return a kernel for `_pooling.pool`."""
+    """Return a kernel for `launch.pool`."""
 
     def pool(
         queue: Array,
@@ -109,7 +109,7 @@ def pooling_kernel(room: Any, frame_of: Any, pool_bin: Any) -> Any:
 
 
 def spreading_kernel(room: Any, frame_of: Any, spread_bin: Any) -> Any:
-    """Return a kernel for `_pooling.spread`."""
+    """Return a kernel for `launch.spread`."""
 
     def spread(
         queue: Array,
@@ -156,7 +156,7 @@ def spreading_kernel(room: Any, frame_of: Any, spread_bin: Any) -> Any:
 
 
 def averaging_kernels(room: Any, frame_of: Any, weigh_bin: Any) -> tuple[Any, Any]:
-    """Return both kernels, where `weigh_bin(taps, None, maps, frame, bin, call)` gives spans for `_taps`."""
+    """Return both kernels, where `weigh_bin(taps, None, maps, frame, bin, call)` gives spans for `taps`."""
 
     @step
     def pool_bin(

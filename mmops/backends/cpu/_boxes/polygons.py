@@ -16,11 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from mmops.backends.cpu import _threads
-from mmops.backends.cpu._jit import kernel, step
-from mmops.backends.cpu._memory import Array
-from mmops.backends.cpu._simd import LANES, fma, is_nan, load, maximum, minimum, splat, store, where
-from mmops.backends.cpu._threads import take
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array
+from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
+from mmops.backends.cpu._simd.vectors import LANES, fma, is_nan, load, maximum, minimum, splat, store, where
 
 FIELDS = 9
 EPSILON = float(np.finfo(np.float64).eps)
@@ -36,8 +35,8 @@ def prepare(boxes: Array, columns: int, clockwise: bool) -> tuple[Array, Array]:
     """Take flat rows of 5 or 8 `columns`."""
     count = len(boxes) // columns
     shapes, bounds = np.empty(FIELDS * count), np.empty(4 * count)
-    threads = _threads.thread_count(WORK_PER_BOX * count)
-    _threads.run(_prepare, threads, shapes, bounds, boxes, columns, 1.0 if clockwise else -1.0)
+    threads = thread_count(WORK_PER_BOX * count)
+    run_tasks(_prepare, threads, shapes, bounds, boxes, columns, 1.0 if clockwise else -1.0)
     return shapes, bounds
 
 

@@ -1,4 +1,4 @@
-"""Vector steps beyond arithmetic: rounding, exponentials, and moves between lanes. See `_simd`."""
+"""Vector steps beyond arithmetic: rounding, exponentials, and moves between lanes. See `vectors`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mmops.backends.cpu._simd import LANES, call, emit_fma, emit_load, lanewise, pick, vector_of
+from mmops.backends.cpu._simd.vectors import LANES, call, emit_fma, emit_load, lanewise, pick, vector_of
 
 _I32 = ir.IntType(32)
 _EVEN, _ODD = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)

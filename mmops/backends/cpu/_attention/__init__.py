@@ -1,0 +1,1 @@
+"""Steps of deformable attention."""

@@ -1,0 +1,1 @@
+"""Steps that the box ops share."""

@@ -1,0 +1,1 @@
+"""Steps that the RoI pooling ops share."""

@@ -1,0 +1,1 @@
+"""Compiling, caching and starting kernels, and their memory."""

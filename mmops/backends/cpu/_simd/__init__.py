@@ -1,0 +1,1 @@
+"""Vectors, and the steps that move and multiply tiles of them."""
