@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import json
 import platform
-import sys
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,7 @@ import torch
 
 import mmops
 from mmops.cli import UsageError
+from mmops.cli._numbers import between, worker_count
 from mmops.cli._output import print_table, with_progress
 
 if TYPE_CHECKING:
@@ -29,8 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help="ops or workloads (default: all)")
     parser.add_argument("--device", default="cpu", type=str.lower)
     parser.add_argument("--backend", help="pin this backend")
-    parser.add_argument("--threads", type=int, help="for every contender (default: torch's)")
-    parser.add_argument("--seconds", type=float, default=1.0, help="to time each contender for (default: 1)")
+    parser.add_argument("--threads", type=worker_count, help="for every contender (default: torch's)")
+    parser.add_argument(
+        "--seconds", type=between(0.0, 3600.0), default=1.0, help="to time each contender for (default: 1)"
+    )
     parser.add_argument("--growth", action="store_true", help="also time ten times the size")
     parser.add_argument(
         "--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or to stdout"
@@ -45,10 +47,6 @@ def run(options: argparse.Namespace) -> int:
     present = {name: device for device in reversed(devices()) for name in (device.type, str(device))}
     if options.device not in present:
         raise UsageError(f"--device must be one of {', '.join(sorted(present))}, got {options.device!r}")
-    if options.threads is not None and options.threads < 1:
-        raise UsageError(f"--threads must be at least 1, got {options.threads}")
-    if not 0 <= options.seconds <= 3600:
-        raise UsageError(f"--seconds must be between 0 and 3600, got {options.seconds}")
     if options.json and (Path(options.json).is_dir() or not Path(options.json).parent.is_dir()):
         raise UsageError(f"--json must name a file in a folder that exists, got {options.json!r}")
     device = present[options.device]
@@ -65,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
         results = [measure(each, device, options.seconds, options.growth) for each in running]
     report = _report(results, device, options.backend)
     if options.json == "-":
-        json.dump(report, sys.stdout, indent=2)
+        print(json.dumps(report, indent=2))
         return 0
     if options.json:
         Path(options.json).write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")

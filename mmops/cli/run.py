@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import os
 import shutil
 import signal
@@ -11,6 +12,12 @@ import sys
 
 from mmops.cli import UsageError
 from mmops.compat._inherit import python_path
+
+# The system's own words for these speak of the script, which exists.
+_CAUSES: dict[int | None, str] = {
+    errno.ENOENT: "the interpreter on its #! line is missing, or the line ends in a carriage return",
+    errno.ENOEXEC: "it has no #! line, and is no program for this machine",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,12 +36,22 @@ def run(options: argparse.Namespace) -> int:
     if not arguments:
         raise UsageError("name a script, a module or a command to run")
     command = [sys.executable, "-m", *arguments] if options.module else _command(*arguments)
-    environment = {**os.environ, "PYTHONPATH": python_path()}
+    try:
+        return _become(command, {**os.environ, "PYTHONPATH": python_path()})
+    except OSError as error:
+        raise UsageError(f"can't start {command[0]}: {_CAUSES.get(error.errno, error.strerror)}") from error
+
+
+def _become(command: list[str], environment: dict[str, str]) -> int:
     if os.name == "nt":  # There, exec returns to the shell while the program still runs.
         return subprocess.call(command, env=environment)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a shell script would inherit that.
-    # A fresh interpreter under the same process id gets argv, signals and the exit status as `python` would.
-    os.execve(command[0], command, environment)
+    # Python ignores SIGPIPE, and a shell script would inherit that.
+    handler = signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        # A new program under the same process id gets argv, signals and the exit status as `python` would.
+        os.execve(command[0], command, environment)
+    finally:
+        signal.signal(signal.SIGPIPE, handler)
 
 
 def _command(target: str, *arguments: str) -> list[str]:

@@ -40,7 +40,8 @@ def test_bench_json_on_stdout_is_json_alone(capsys):
         (["roi_alien"], "unknown workload 'roi_alien'"),
         (["--device", "tpu"], "--device must be one of"),
         (["--backend", "tpu"], "unknown backend 'tpu'"),
-        (["--threads", "0"], "--threads must be at least 1"),
+        (["--threads", "0"], "--threads: must be a whole number from 1 to 1024, got '0'"),
+        (["nms/1000", "--backend", "mlu"], "mlu"),
         (["--json", "absent/run.json"], "a folder that exists"),
     ],
 )
