@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mmops
-from mmops.compat._names import SUBMODULES
+from mmops.compat.mmcv.names import SUBMODULES
 from tests.compat import record_mmcv
 
 pytestmark = pytest.mark.usefixtures("installed")

@@ -12,7 +12,7 @@ from torch import nn
 import mmops
 import mmops.compat
 import mmops.parallel
-from mmops.compat._names import SUBMODULES
+from mmops.compat.mmcv.names import SUBMODULES
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -102,14 +102,14 @@ def test_autograd_functions_apply_their_op():
 
 def test_a_missing_op_imports_and_raises_when_used():
     from mmcv._ext import nms as compiled_nms
-    from mmcv.ops import SparseModule, knn
-    from mmcv.ops.voxelize import Voxelization
+    from mmcv.ops import TINShift, pixel_group
+    from mmcv.ops.prroi_pool import PrRoIPool
 
-    class Block(SparseModule):
+    class Block(TINShift):
         pass
 
-    assert not isinstance(nn.ReLU(), Voxelization)
-    uses = {"knn": knn, "Voxelization": Voxelization, "SparseModule": Block, "_ext.nms": compiled_nms}
+    assert not isinstance(nn.ReLU(), PrRoIPool)
+    uses = {"pixel_group": pixel_group, "PrRoIPool": PrRoIPool, "TINShift": Block, "_ext.nms": compiled_nms}
     for name, use in uses.items():
         with pytest.raises(NotImplementedError, match=rf"does not have mmcv\S*{name}\. .*docs/migration\.md"):
             use(1, size=2)

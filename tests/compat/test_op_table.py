@@ -2,7 +2,7 @@ import importlib
 import re
 from pathlib import Path
 
-from mmops.compat._names import SUBMODULES
+from mmops.compat.mmcv.names import SUBMODULES
 
 GUIDE = Path(__file__).parents[2] / "docs" / "migration.md"
 

@@ -21,10 +21,10 @@ class _InstallWithMmcv:
         self.done = True
         if importlib.util.find_spec("mmops") is None:  # Another environment's Python has inherited the path.
             return None
-        import mmops.compat
+        from mmops.compat.mmcv import FINDER, install
 
-        mmops.compat.install()
-        return mmops.compat.FINDER.find_spec(name)
+        install()
+        return FINDER.find_spec(name)
 
 
 def _run_hidden_sitecustomize() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any, NoReturn
 
 from torch import nn
@@ -43,6 +44,9 @@ def resolve(module: str, name: str) -> Any:
         return getattr(nn, name)
     if name in mmops.ops.__all__:
         return getattr(mmops.ops, name)
+    submodule = sys.modules.get(module.replace("mmcv", "mmops", 1))
+    if name in getattr(submodule, "__all__", ()):
+        return getattr(submodule, name)
     function = _FUNCTIONS.get(name.removesuffix("Function"))
     if function is not None:
         return type(name, (), {"apply": staticmethod(resolve(module, function)), "__module__": module})

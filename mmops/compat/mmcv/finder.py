@@ -8,8 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from mmops.compat._names import EXPORTED, SUBMODULES
-from mmops.compat._objects import missing, resolve
+from mmops.compat.mmcv.names import EXPORTED, SUBMODULES
+from mmops.compat.mmcv.objects import missing, resolve
 
 # mmengine takes this module's presence to mean that the ops exist. Without it, it ignores dcn_offset_lr_mult.
 _EXTENSION = "mmcv._ext"
