@@ -94,4 +94,5 @@ def outputs_and_gradients(model, inputs):
     first = inputs[0].detach().requires_grad_()
     outputs = model(first, *inputs[1:])
     loss = sum(each.square().sum() for each in outputs if each.requires_grad)
-    return outputs, torch.autograd.grad(loss, [first, *model.parameters()])
+    parameters = [parameter for _, parameter in sorted(model.named_parameters())]
+    return outputs, torch.autograd.grad(loss, [first, *parameters])

@@ -11,14 +11,16 @@ from mmops.testing.sample import Make, inputs_of
 from mmops.testing.targets import temporary_backend
 from tests.export.models import MODELS, Pooling, TwoStages, outputs_and_gradients, randomised, rois
 
+pytestmark = pytest.mark.usefixtures("data_dependent_sizes")
+
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_one_graph_gives_eagers_outputs_and_gradients_at_any_size(kind):
     model = randomised(kind())
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
-    for count, stance in [(17, "default"), (40, "fail_on_recompile"), (7, "fail_on_recompile")]:
+    for count in (17, 40, 7):
         inputs = kind.inputs(count)
-        with torch.compiler.set_stance(stance):
+        with torch._dynamo.config.patch(error_on_recompile=True):
             assert_close(outputs_and_gradients(compiled, inputs), outputs_and_gradients(model, inputs))
 
 

@@ -7,6 +7,8 @@ from torch.export import Dim
 from mmops.testing import assert_close
 from tests.export.models import MODELS, Pooling, outputs_and_gradients, randomised
 
+DYNAMIC = getattr(Dim, "DYNAMIC", Dim.AUTO)  # Torch 2.5 has only the latter.
+
 
 def reloaded(program):
     file = io.BytesIO()
@@ -16,7 +18,7 @@ def reloaded(program):
 
 
 def export(model, **options):
-    shapes = [dict.fromkeys(axes, Dim.DYNAMIC) for axes in model.dynamic]
+    shapes = [dict.fromkeys(axes, DYNAMIC) for axes in model.dynamic]
     return torch.export.export(model, model.inputs(17), dynamic_shapes=shapes, **options)
 
 
@@ -24,8 +26,7 @@ def export(model, **options):
 def test_a_saved_program_gives_eagers_outputs_and_gradients_at_other_sizes(kind):
     model = randomised(kind())
     loaded = reloaded(export(model)).module()
-    names = [name for name, _ in model.named_parameters()]
-    assert [name for name, _ in loaded.named_parameters()] == names
+    assert dict(loaded.named_parameters()).keys() == dict(model.named_parameters()).keys()
     for count in (30, 2, 1, 0):
         inputs = kind.inputs(count)
         assert_close(outputs_and_gradients(loaded, inputs), outputs_and_gradients(model, inputs))

@@ -9,8 +9,9 @@ import mmops
 from mmops import ops
 from mmops.testing import assert_close
 from tests.export.models import TwoStages, randomised
+from tests.versions import needs_torch
 
-ANY = Dim.DYNAMIC
+pytestmark = needs_torch("2.8", "ONNX export")
 
 
 class Call(nn.Module):
@@ -25,7 +26,9 @@ class Call(nn.Module):
 
 def export(model, example, dynamic=None, **options):
     """Return the operators of a plain export, and a function that runs it in ONNX Runtime."""
-    shapes = None if dynamic is None else (tuple(dict.fromkeys(axes, ANY) for axes in dynamic),)
+    shapes = None if dynamic is None else (tuple(dict.fromkeys(axes, Dim.DYNAMIC) for axes in dynamic),)
+    if torch.__version__ < "2.9":  # These are the defaults from then on.
+        options = {"dynamo": True, "opset_version": 20, **options}
     proto = torch.onnx.export(model, example, dynamic_shapes=shapes, verbose=False, **options).model_proto
     onnx.checker.check_model(proto, full_check=True)
     assert {node.domain for node in proto.graph.node} == {""} and not proto.functions
