@@ -12,7 +12,7 @@ from mmops._core import registry
 from mmops._core.dispatch import choose
 from mmops.testing import assert_close, calls
 from mmops.testing.sample import Make, inputs_of
-from tests.cuda.interpreter import on_cuda
+from tests.cuda.device import on_cuda
 from tests.cuda.kernels import triton_ops
 
 OPS = {name: op for name in mmops.list_ops() if (op := registry.get_op(name)).tensors}

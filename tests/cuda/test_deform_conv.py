@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mmops.ops import modulated_deform_conv2d
-from tests.cuda.interpreter import on_cuda
+from tests.cuda.device import on_cuda
 from tests.cuda.kernels import triton_ops
 from tests.ops.random_deform_conv import check_random_call
 

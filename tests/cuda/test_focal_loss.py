@@ -4,7 +4,7 @@ import torch
 import mmops
 from mmops.ops import sigmoid_focal_loss
 from mmops.testing import assert_close
-from tests.cuda.interpreter import on_cuda
+from tests.cuda.device import on_cuda
 
 
 @pytest.mark.parametrize("gamma", [0, 0.5, 2])

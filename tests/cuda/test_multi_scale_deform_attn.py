@@ -7,7 +7,7 @@ import torch
 import mmops
 from mmops.ops import multi_scale_deformable_attn_pytorch
 from mmops.testing import assert_close
-from tests.cuda.interpreter import on_cuda
+from tests.cuda.device import on_cuda
 
 LEVELS = [(3, 5), (2, 1)]
 

@@ -12,7 +12,7 @@ from mmops import ops
 from mmops.backends import cuda
 from mmops.testing import Make, assert_close
 from mmops.testing.sample import inputs_of
-from tests.cuda.interpreter import on_cuda
+from tests.cuda.device import on_cuda
 from tests.cuda.kernels import kernel_of, triton_ops
 
 OPS = ("roi_align", "deform_roi_pool", "roi_align_rotated", "roi_pool")

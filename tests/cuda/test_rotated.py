@@ -8,7 +8,7 @@ import torch
 import mmops
 from mmops.backends.cuda import INTERPRETED
 from mmops.ops import batched_nms, box_iou_rotated, diff_iou_rotated_2d
-from tests.cuda.interpreter import on_cuda
+from tests.cuda.device import on_cuda
 from tests.ops import polygons
 
 

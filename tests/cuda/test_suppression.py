@@ -9,7 +9,7 @@ import torch
 import mmops
 from mmops.backends import cuda
 from mmops.ops import batched_nms, nms
-from tests.cuda.interpreter import on_cuda
+from tests.cuda.device import on_cuda
 from tests.cuda.kernels import triton_ops
 
 

@@ -14,7 +14,7 @@ from mmops.ops import (
     modulated_deform_conv2d,
 )
 from mmops.testing import assert_close
-from tests.cuda.interpreter import on_cuda
+from tests.cuda.device import on_cuda
 
 PACKS = [DeformConv2dPack, ModulatedDeformConv2dPack]
 

@@ -1,14 +1,14 @@
-"""The conformance suite on the Triton kernels of every op, in the interpreter."""
+"""The conformance suite on the Triton kernels of every op, in the emulator."""
 
 import pytest
 import torch
 
 from mmops.testing.conformance import NotProvided, cases
 from mmops.testing.sample import inputs_of
-from tests.cuda.interpreter import on_cuda
+from tests.cuda.device import on_cuda, without_gpu
 from tests.cuda.kernels import kernel_of, triton_ops
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the suite itself runs them on the GPU")
+pytestmark = without_gpu
 
 _SERVED = [
     pytest.param(name, dtype, id=f"{name}-{str(dtype).removeprefix('torch.')}")
