@@ -3,16 +3,14 @@
 import importlib
 from types import ModuleType
 
-from mmops import layout, onnx, ops, parallel  # noqa: F401 (`onnx` hooks into the exporter)
-from mmops._core.arguments import Output, coordinate, feature, index
-from mmops._core.backend import Backend, Kernel
-from mmops._core.convert import convert
-from mmops._core.dispatch import set_fallback, use_backend
-from mmops._core.errors import FallbackWarning, KernelResultError, NoKernelError
+from mmops import _moved, layout, onnx, ops, parallel  # noqa: F401 (`_moved` and `onnx` act on import)
+from mmops._core.errors import FallbackWarning, KernelResultError, KernelUnavailable, NoKernelError
 from mmops._core.explain import Explanation, explain
-from mmops._core.op import Op
-from mmops._core.registry import list_backends, list_ops, register_backend
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Op, Output, coordinate, feature, index
+from mmops._core.registry import Backend, Kernel, list_backends, list_ops, register_backend
+from mmops._core.select import set_fallback, use_backend
+from mmops._core.torch_op import TensorOp
+from mmops.layout._convert import convert
 
 __version__ = "0.1.0"
 
@@ -22,6 +20,7 @@ __all__ = [
     "FallbackWarning",
     "Kernel",
     "KernelResultError",
+    "KernelUnavailable",
     "NoKernelError",
     "Op",
     "Output",

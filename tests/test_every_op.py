@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 import mmops
 from mmops._core import registry
-from mmops._core.dispatch import choose
+from mmops._core.select import choose
 from mmops.testing import assert_close, calls
 from mmops.testing.sample import Make, inputs_of
 from tests.cuda.device import on_cuda
@@ -29,6 +29,8 @@ def dispatched(name, dtype=None):
     """Yield the arguments that each sample passes to a kernel."""
     op, inputs = OPS[name], inputs_of(name)
     for sample in inputs.build_samples(Make("cpu", dtype or inputs.dtypes[0])).values():
+        if sample.large:
+            continue
         try:
             args = op.normalise(*sample.args, **sample.kwargs)
         except ValueError:
@@ -39,6 +41,11 @@ def dispatched(name, dtype=None):
 
 def leaves_of(name, args):
     return [args[at].requires_grad_() for at in OPS[name].differentiable if args[at] is not None]
+
+
+def differentiable_results(name, args):
+    results = calls.tensors_in(OPS[name](*args))
+    return tuple(results[at] for at in OPS[name].differentiable_results)
 
 
 def spoiled(name, draw):
@@ -100,19 +107,48 @@ def test_inference_mode(host_backend, name):
 def test_a_second_backward_pass_gives_the_same(host_backend, name):
     args = next(dispatched(name))
     leaves = leaves_of(name, args)
-    result = OPS[name](*args)
-    upstream = torch.randn_like(result)
-    first = torch.autograd.grad(result, leaves, upstream, retain_graph=True)
-    assert_close(torch.autograd.grad(result, leaves, upstream), first)
+    results = differentiable_results(name, args)
+    upstream = [torch.randn_like(each) for each in results]
+    first = torch.autograd.grad(results, leaves, upstream, retain_graph=True)
+    assert_close(torch.autograd.grad(results, leaves, upstream), first)
+
+
+def as_function(name, args):
+    """Return the op as a function of its differentiable tensors, and those."""
+    places = [at for at in OPS[name].differentiable if args[at] is not None]
+
+    def function(*tensors):
+        given = dict(zip(places, tensors, strict=True))
+        return differentiable_results(name, [given.get(at, each) for at, each in enumerate(args)])
+
+    return function, tuple(args[at] for at in places)
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
-def test_a_second_derivative_is_refused(host_backend, name):
-    args = next(dispatched(name))
-    leaves = leaves_of(name, args)
-    gradient, *_ = torch.autograd.grad(OPS[name](*args).square().sum(), leaves, create_graph=True)
-    with pytest.raises(NotImplementedError, match=f"{name} has no second derivative"):
-        gradient.sum().backward()
+def test_second_derivatives_agree_with_finite_differences(name):
+    function, inputs = as_function(name, next(dispatched(name, torch.float64)))
+    inputs = [each.requires_grad_() for each in inputs]
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True, check_undefined_grad=False)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_func_transforms_give_eagers_gradients(name):
+    function, inputs = as_function(name, next(dispatched(name)))
+
+    def loss(*tensors):
+        return sum(each.square().sum() for each in function(*tensors))
+
+    def eager(*tensors):
+        leaves = [each.clone().requires_grad_() for each in tensors]
+        return torch.autograd.grad(loss(*leaves), leaves)
+
+    gradient = torch.func.grad(loss, argnums=tuple(range(len(inputs))))
+    expected, halved = eager(*inputs), (inputs[0] / 2, *inputs[1:])
+    assert_close(gradient(*inputs), expected)
+    assert_close(torch.func.vjp(loss, *inputs)[1](torch.ones_like(loss(*inputs))), expected)
+    batch = [torch.stack(pair) for pair in zip(inputs, halved, strict=True)]
+    both = [torch.stack(pair) for pair in zip(expected, eager(*halved), strict=True)]
+    assert_close(torch.vmap(gradient)(*batch), both)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

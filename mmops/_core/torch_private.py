@@ -1,49 +1,102 @@
-"""Every use of torch's private API in the dispatcher. Tests in `tests/core/` guard each."""
+"""Each private name of torch that the package reads, probed once, with what it does without it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
-from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch import Tensor
 from torch.autograd import forward_ad
 
-_Key = torch._C.DispatchKey
-AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS", "AutocastPrivateUse1")
+Result = TypeVar("Result")
+
+PROBED: dict[str, Any] = {}
 
 
-def is_traced(tensor: torch.Tensor) -> bool:
-    """Tell whether a tensor only stands for one, as under `torch.compile` and `torch.export`."""
-    return type(tensor) is not torch.Tensor and is_fake(tensor)
+def _probe(path: str) -> Any:
+    """Return what `module:attribute.attribute` names, or None."""
+    module, _, attributes = path.partition(":")
+    try:
+        PROBED[path] = functools.reduce(getattr, attributes.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        PROBED[path] = None
+    return PROBED[path]
 
 
-def are_ops_intercepted() -> bool:
-    """Tell whether a mode, a transform, the tracer, autocast or the profiler must see this thread's ops."""
-    state = torch._C
-    return bool(
-        state._is_torch_function_mode_enabled()
-        or state._len_torch_dispatch_stack()
-        or state._are_functorch_transforms_active()
-        or state._is_tracing()
-        or state._is_any_autocast_enabled()
-        or state._autograd._profiler_enabled()
-    )
+# The short path reads these. Without one, every call goes through `torch.library`.
+_dispatch_modes = _probe("torch._C:_len_torch_dispatch_stack")
+_transforms_active = _probe("torch._C:_are_functorch_transforms_active")
+_profiling = _probe("torch._C:_autograd._profiler_enabled")
+_has_storage = _probe("torch._C:_has_storage")
+_is_zero_tensor = _probe("torch._C:TensorBase._is_zerotensor")
+_HAS_SHORT_PATH = None not in PROBED.values()
+
+_HAS_DUAL_LEVEL = _probe("torch.autograd.forward_ad:_current_level") is not None
+_exclude_key = _probe("torch._C:_SetExcludeDispatchKeyGuard")
+_AUTOGRAD_KEYS = [
+    _probe(f"torch._C:DispatchKey.{key}")
+    for key in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
+]
+_FunctionalMode = _probe("torch._subclasses.functional_tensor:FunctionalTensorMode")
+_register_node = _probe("torch.utils._pytree:register_pytree_node")
+_AttributeKey = _probe("torch.utils._pytree:GetAttrKey")
+_IndexKey = _probe("torch.utils._pytree:SequenceKey")
+# Checks a tensor's value when a compiled graph runs. Without it, the graph breaks for a plain `if`.
+assert_in_graph = _probe("torch:_assert_async")
 
 
-def has_pending_work(tensor: torch.Tensor) -> bool:
-    """Tell whether a plain tensor's memory is not its value until torch's dispatcher has seen to it."""
-    return tensor.is_neg() or tensor.is_conj() or not torch._C._has_storage(tensor) or tensor._is_zerotensor()
+def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
+    """Tell whether a mode, a transform or the profiler must see a call, or a tensor is not in its memory."""
+    if not _HAS_SHORT_PATH or _dispatch_modes() or _transforms_active() or _profiling():
+        return True
+    for each in tensors:
+        if each is not None and (
+            each.is_neg() or each.is_conj() or not _has_storage(each) or _is_zero_tensor(each)
+        ):
+            return True
+    return False
 
 
-def is_forward_mode_on() -> bool:
-    return forward_ad._current_level >= 0
+def is_transformed(tensors: Sequence[Tensor | None]) -> bool:
+    """Tell whether a call is inside one of `torch.func`'s transforms."""
+    if _transforms_active is not None:
+        return _transforms_active()
+    if torch.compiler.is_compiling():
+        return False
+    return any(each is not None and torch.func.debug_unwrap(each) is not each for each in tensors)
+
+
+def may_have_tangents() -> bool:
+    return not _HAS_DUAL_LEVEL or forward_ad._current_level >= 0
+
+
+def call_with_autograd(function: Callable[[], Result], device: torch.device) -> Result:
+    """Call with gradients on, even inside an op, where torch has switched autograd off for the thread."""
+    if _exclude_key is not None and all(key is not None for key in _AUTOGRAD_KEYS):
+        with contextlib.ExitStack() as stack, torch.enable_grad():
+            for key in _AUTOGRAD_KEYS:
+                stack.enter_context(_exclude_key(key, False))
+            return function()
+
+    def on_new_thread() -> Result:
+        with torch.autograd.set_multithreading_enabled(False):  # The device's own thread waits for this one.
+            result = function()
+        synchronize(device)
+        return result
+
+    synchronize = torch.get_device_module(device).synchronize  # The threads may have different streams.
+    synchronize(device)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(on_new_thread).result()
 
 
 def decompose_while(is_on: Callable[[], bool], overload: Any, replacement: Callable[..., Any]) -> None:
-    """Whenever `is_on`, trace `replacement` in the place of an op. Eager calls never come this way."""
+    """Whenever `is_on`, trace `replacement` in the place of an op. Without the name, the op stays whole."""
 
     def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not is_on():
@@ -52,25 +105,28 @@ def decompose_while(is_on: Callable[[], bool], overload: Any, replacement: Calla
             return replacement(*args)
 
     # Every graph is made functional before it is exported, also one that was traced and saved earlier.
-    torch.library.register_torch_dispatch(overload, FunctionalTensorMode, rule)
+    if _FunctionalMode is not None:
+        torch.library.register_torch_dispatch(overload, _FunctionalMode, rule)
 
 
-def below_autograd() -> Any:
-    """Return a context in which dispatch skips autograd."""
-    return torch._C._AutoDispatchBelowAutograd()
+def register_container(
+    kind: type,
+    flatten: Callable[[Any], tuple[list[Any], Any]],
+    unflatten: Callable[[Any, Any], Any],
+    attribute: str | None,
+) -> None:
+    """Let `torch.export` see the tensors in a container: in that `attribute`, or else by their numbers.
 
+    Without the names, a program can't take or return the container.
+    """
 
-def without_key(name: str) -> Any:
-    """Return a context in which dispatch skips the named key."""
-    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(getattr(_Key, name)))
+    def flatten_with_keys(value: Any) -> tuple[list[Any], Any]:
+        leaves, context = flatten(value)
+        keys = [_AttributeKey(attribute)] if attribute else map(_IndexKey, range(len(leaves)))
+        return list(zip(keys, leaves, strict=True)), context
 
-
-@contextlib.contextmanager
-def autograd_below_an_op() -> Iterator[None]:
-    """Record gradients inside an op's kernel, where torch has switched autograd off."""
-    keys = (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView)
-    with contextlib.ExitStack() as stack:
-        for key in keys:
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-        stack.enter_context(torch.enable_grad())
-        yield
+    if None not in (_register_node, _AttributeKey, _IndexKey):
+        name = f"{kind.__module__}.{kind.__name__}"
+        _register_node(
+            kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
+        )

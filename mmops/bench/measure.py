@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
-from mmops._core.dispatch import pin
 from mmops._core.registry import REFERENCE
+from mmops._core.select import pin
 from mmops.backends.cpu._runtime import pages
 from mmops.bench.workload import Call, Contest, Setup, Workload
 from mmops.testing.calls import tensors_in

@@ -8,7 +8,7 @@ import torch
 
 import mmops
 from mmops._core import registry
-from mmops._core.conversion import dtype_name
+from mmops._core.op import dtype_name
 from mmops.cli._output import print_table
 
 

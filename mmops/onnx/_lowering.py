@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mmops import ops  # noqa: F401 (defines the ops)
 from mmops._core import registry, torch_private
-from mmops._core.tagging import Function
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Function
+from mmops._core.torch_op import TensorOp
 
 
 def lowering(name: str) -> Callable[[Function], Function]:
@@ -22,7 +22,7 @@ def lowering(name: str) -> Callable[[Function], Function]:
 
     def register(lower: Function) -> Function:
         def replacement(*args: Any) -> Tensor:
-            args = args[: op.arity]  # A pinned backend means nothing to another runtime.
+            args = op.with_defaults(args)[: op.arity]  # A pinned backend means nothing to another runtime.
             result = lower(*args).to(op.result_dtype(op.outputs[0], args))
             return result.contiguous(memory_format=op.result_format(op.outputs[0], args))
 

@@ -21,6 +21,14 @@ def check_boxes_and_scores(boxes: Tensor, scores: Tensor, columns: int = 4, name
     check_tensor("scores", scores, (boxes.shape[0],), beside=boxes)
 
 
+def check_labelled_boxes(
+    boxes: Tensor, scores: Tensor, labels: Tensor | None, *_: Any, columns: int = 4, name: str = "boxes"
+) -> None:
+    check_boxes_and_scores(boxes, scores, columns, name)
+    if labels is not None:
+        check_tensor("labels", labels, (boxes.shape[0],), dtypes=INTEGER_DTYPES, beside=boxes)
+
+
 def as_iou_threshold(iou_threshold: Any) -> float:
     return as_float("iou_threshold", iou_threshold, 0.0)
 

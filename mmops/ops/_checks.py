@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops._core.tagging import Function
+from mmops._core.op import Function
+from mmops._versions import is_known
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -44,11 +45,12 @@ def check_tensor(
 
 
 def has_shape(tensor: Tensor, shape: Sequence[int | str]) -> bool:
+    """While tracing, a size that depends on data passes here. The op checks it when the graph runs."""
     actual = tensor.shape
     if len(actual) != len(shape):
         return False
-    for size, real in zip(shape, actual, strict=True):  # noqa: SIM110 (a generator costs more than the check)
-        if type(size) is not str and size != real:
+    for size, real in zip(shape, actual, strict=True):
+        if type(size) is not str and (differs := size != real) is not False and is_known(differs):
             return False
     return True
 

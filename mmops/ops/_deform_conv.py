@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mmops._core.arguments import Output
+from mmops._core.op import Output
 from mmops.ops._checks import as_int, as_pair, check_tensor, with_older_names
 
 Size = int | Sequence[int]
@@ -37,16 +37,13 @@ def as_options(stride: Size, padding: Size, dilation: Size, groups: int, deform_
     )
 
 
-def _output_shape(
-    input: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
-) -> tuple[int, int, int, int]:
-    height, width = (
-        (input.shape[2 + axis] + 2 * padding[axis] - dilation[axis] * (weight.shape[2 + axis] - 1) - 1)
-        // stride[axis]
-        + 1
-        for axis in (0, 1)
+def output_size(input: Tensor, weight: Tensor, options: Options) -> tuple[int, int]:
+    (_, _, height, width), (_, _, rows, columns) = input.shape, weight.shape
+    stride, padding, dilation, *_ = options
+    return (
+        (height + 2 * padding[0] - dilation[0] * (rows - 1) - 1) // stride[0] + 1,
+        (width + 2 * padding[1] - dilation[1] * (columns - 1) - 1) // stride[1] + 1,
     )
-    return input.shape[0], weight.shape[0], height, width
 
 
 def check_groups(in_channels: int, out_channels: int, options: Options) -> None:
@@ -68,13 +65,14 @@ def offset_shape(input: Tensor, weight: Tensor, options: Options) -> tuple[int, 
             raise ValueError(f"{name} may be empty in its first dimension only, got {tuple(tensor.shape)}")
     check_groups(input.shape[1], weight.shape[0], options)
     check_tensor("weight", weight, (weight.shape[0], input.shape[1] // options.groups, *weight.shape[2:]))
-    batch, _, height, width = _output_shape(input, weight, options.stride, options.padding, options.dilation)
+    height, width = output_size(input, weight, options)
     if height < 1 or width < 1:
         raise ValueError(
-            f"input of size {tuple(input.shape[2:])} with padding {options.padding} must be no smaller "
-            f"than the kernel of size {tuple(weight.shape[2:])} with dilation {options.dilation}"
+            f"input of size {tuple(input.shape[2:])} with padding {tuple(options.padding)} must be no "
+            f"smaller than the kernel of size {tuple(weight.shape[2:])} "
+            f"with dilation {tuple(options.dilation)}"
         )
-    return batch, 2 * options.deform_groups * weight.shape[2] * weight.shape[3], height, width
+    return input.shape[0], 2 * options.deform_groups * weight.shape[2] * weight.shape[3], height, width
 
 
 takes_deformable_groups = with_older_names(deformable_groups="deform_groups")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops._core.tagged import data_of, letters_of
+from mmops.layout._containers import data_of, letters_of
 
 PLAIN_LAYOUTS = {2: "HW", 3: "HWC", 4: "DHWC"}
 

@@ -6,12 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from mmops._core.arguments import Output, coordinate
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Output, coordinate
+from mmops._core.torch_op import TensorOp
 from mmops.ops._checks import as_bool, as_choice, check_tensor
 
 
-def overlap_op(name: str, *more_options: str) -> TensorOp:
+def overlap_op(name: str, columns: int, *more_options: str) -> TensorOp:
+    def check(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, *_: Any) -> None:
+        check_tensor("bboxes1", bboxes1, ("N", columns))
+        check_tensor("bboxes2", bboxes2, (bboxes1.shape[0] if aligned else "M", columns), beside=bboxes1)
+
     return TensorOp(
         name,
         family="box_iou_rotated",
@@ -19,13 +23,10 @@ def overlap_op(name: str, *more_options: str) -> TensorOp:
         options=", ".join(["str mode", "bool aligned", *more_options]),
         output=Output("??", like="bboxes1"),
         shape=lambda first, second, mode, aligned, *_: (first.shape[0], *[second.shape[0]] * (not aligned)),
+        check=check,
+        check_options=overlap_options,
     )
 
 
-def overlap_arguments(
-    bboxes1: Tensor, bboxes2: Tensor, mode: Any, aligned: Any, columns: int
-) -> tuple[Tensor, Tensor, str, bool]:
-    aligned = as_bool("aligned", aligned)
-    check_tensor("bboxes1", bboxes1, ("N", columns))
-    check_tensor("bboxes2", bboxes2, (bboxes1.shape[0] if aligned else "M", columns), beside=bboxes1)
-    return bboxes1, bboxes2, as_choice("mode", mode, ("iou", "iof")), aligned
+def overlap_options(mode: Any, aligned: Any, *_: Any) -> tuple[str, bool]:
+    return as_choice("mode", mode, ("iou", "iof")), as_bool("aligned", aligned)

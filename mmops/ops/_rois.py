@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mmops._core.arguments import Output
+from mmops._core.op import Output
 from mmops.ops._checks import as_float, as_int, as_pair, check_tensor, with_older_names
 
 MAX_OUTPUT_SIZE = 1024
@@ -19,7 +19,7 @@ OutputSize = int | Sequence[int]
 takes_older_names = with_older_names(out_size="output_size", sample_num="sampling_ratio")
 
 
-def check_map_and_rois(input: Tensor, rois: Tensor, columns: int = 5) -> None:
+def check_map_and_rois(input: Tensor, rois: Tensor, *_: Any, columns: int = 5) -> None:
     check_tensor("input", input, ("N", "C", "H", "W"))
     check_tensor("rois", rois, ("K", columns), beside=input)
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 
-from mmops._core.arguments import Output, coordinate
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Output, coordinate
+from mmops._core.torch_op import TensorOp
+from mmops._versions import is_known
 from mmops.ops import _boxes
 from mmops.ops._checks import as_bool, as_choice, check_tensor
 
@@ -16,6 +19,15 @@ def _overlaps_shape(first: Tensor, second: Tensor, mode: str, aligned: bool, off
     return (first.shape[0],) if aligned else (first.shape[0], second.shape[0])
 
 
+def _check(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, offset: int) -> None:
+    check_tensor("bboxes1", bboxes1, ("M", 4))
+    check_tensor("bboxes2", bboxes2, (bboxes1.shape[0] if aligned else "N", 4), beside=bboxes1)
+
+
+def _options(mode: Any, aligned: Any, offset: Any) -> tuple[str, bool, int]:
+    return as_choice("mode", mode, ("iou", "iof")), as_bool("aligned", aligned), _boxes.as_box_offset(offset)
+
+
 _op = TensorOp(
     "bbox_overlaps",
     family="bbox",
@@ -23,12 +35,15 @@ _op = TensorOp(
     options="str mode, bool aligned, int offset",
     output=Output("??", like="bboxes1"),
     shape=_overlaps_shape,
+    check=_check,
+    check_options=_options,
 )
 
 
 def _with_columns(boxes: Tensor) -> Tensor:
     """An empty list of boxes makes a tensor with no columns."""
-    return boxes.view(0, 4) if isinstance(boxes, Tensor) and boxes.shape == (0,) else boxes
+    is_bare = isinstance(boxes, Tensor) and boxes.dim() == 1 and is_known(boxes.shape[0] == 0)
+    return boxes.view(0, 4) if is_bare else boxes
 
 
 @_op.function
@@ -47,9 +62,4 @@ def bbox_overlaps(
     Returns:
         `(M, N)`, or `(M,)` if aligned, in the dtype of `bboxes1`. It has no gradient.
     """
-    bboxes1, bboxes2, aligned = _with_columns(bboxes1), _with_columns(bboxes2), as_bool("aligned", aligned)
-    check_tensor("bboxes1", bboxes1, ("M", 4))
-    check_tensor("bboxes2", bboxes2, (bboxes1.shape[0] if aligned else "N", 4), beside=bboxes1)
-    return _op(
-        bboxes1, bboxes2, as_choice("mode", mode, ("iou", "iof")), aligned, _boxes.as_box_offset(offset)
-    )
+    return _op(_with_columns(bboxes1), _with_columns(bboxes2), *_options(mode, aligned, offset))

@@ -8,7 +8,7 @@ from mmops.ops import _polygons
 
 __all__ = ["box_iou_quadri"]
 
-_op = _polygons.overlap_op("box_iou_quadri")
+_op = _polygons.overlap_op("box_iou_quadri", 8)
 
 
 @_op.function
@@ -28,4 +28,4 @@ def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned:
     Returns:
         `(N, M)`, or `(N,)` if aligned, in the dtype of `bboxes1`. It has no gradient.
     """
-    return _op(*_polygons.overlap_arguments(bboxes1, bboxes2, mode, aligned, columns=8))
+    return _op(bboxes1, bboxes2, *_polygons.overlap_options(mode, aligned))

@@ -9,7 +9,7 @@ from mmops.ops._checks import as_bool
 
 __all__ = ["box_iou_rotated"]
 
-_op = _polygons.overlap_op("box_iou_rotated", "bool clockwise")
+_op = _polygons.overlap_op("box_iou_rotated", 5, "bool clockwise")
 
 
 @_op.function
@@ -30,5 +30,4 @@ def box_iou_rotated(
     Returns:
         `(N, M)`, or `(N,)` if aligned, in the dtype of `bboxes1`. For a gradient, see `diff_iou_rotated_2d`.
     """
-    arguments = _polygons.overlap_arguments(bboxes1, bboxes2, mode, aligned, columns=5)
-    return _op(*arguments, as_bool("clockwise", clockwise))
+    return _op(bboxes1, bboxes2, *_polygons.overlap_options(mode, aligned), as_bool("clockwise", clockwise))

@@ -4,20 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from mmops._core.arguments import Output, coordinate, feature
-from mmops._core.tagging import takes_layouts
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Output, coordinate, feature
+from mmops._core.torch_op import TensorOp
+from mmops.layout._functions import takes_layouts
 from mmops.ops._checks import as_int, check_tensor
 
 __all__ = ["CARAFE", "CARAFENaive", "CARAFEPack", "carafe", "carafe_naive"]
-
-_op = TensorOp(
-    "carafe",
-    tensors=[feature("features", "NCHW", grad=True), coordinate("masks", "N?HW", grad=True)],
-    options="int kernel_size, int group_size, int scale_factor",
-    output=Output("NCHW", like="features", keeps_format=True),
-    shape=lambda features, masks, *options: (*features.shape[:2], *masks.shape[2:]),
-)
 
 
 def _as_odd(name: str, value: int) -> int:
@@ -35,6 +27,25 @@ def _as_options(kernel_size: int, group_size: int, scale_factor: int) -> tuple[i
     )
 
 
+def _check(features: Tensor, masks: Tensor, size: int, groups: int, scale: int) -> None:
+    check_tensor("features", features, ("N", "C", "H", "W"))
+    batch, channels, height, width = features.shape
+    if channels % groups != 0:
+        raise ValueError(f"group_size must divide the {channels} channels, got {groups}")
+    check_tensor("masks", masks, (batch, groups * size**2, height * scale, width * scale), beside=features)
+
+
+_op = TensorOp(
+    "carafe",
+    tensors=[feature("features", "NCHW", grad=True), coordinate("masks", "N?HW", grad=True)],
+    options="int kernel_size, int group_size, int scale_factor",
+    output=Output("NCHW", like="features", keeps_format=True),
+    shape=lambda features, masks, *options: (*features.shape[:2], *masks.shape[2:]),
+    check=_check,
+    check_options=_as_options,
+)
+
+
 @_op.function
 def carafe(features: Tensor, masks: Tensor, kernel_size: int, group_size: int, scale_factor: int) -> Tensor:
     """Upsample: each output pixel weighs the window around its source pixel by a mask of its own.
@@ -50,13 +61,7 @@ def carafe(features: Tensor, masks: Tensor, kernel_size: int, group_size: int, s
     Returns:
         `(N, C, H * scale_factor, W * scale_factor)`, in the dtype and memory format of `features`.
     """
-    size, groups, scale = _as_options(kernel_size, group_size, scale_factor)
-    check_tensor("features", features, ("N", "C", "H", "W"))
-    batch, channels, height, width = features.shape
-    if channels % groups != 0:
-        raise ValueError(f"group_size must divide the {channels} channels, got {groups}")
-    check_tensor("masks", masks, (batch, groups * size**2, height * scale, width * scale), beside=features)
-    return _op(features, masks, size, groups, scale)
+    return _op(features, masks, *_as_options(kernel_size, group_size, scale_factor))
 
 
 carafe_naive = carafe

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from mmops._core.tagging import takes_layouts
+from mmops.layout._functions import takes_layouts
 from mmops.ops._checks import as_int, check_tensor
 
 __all__ = ["CrissCrossAttention"]

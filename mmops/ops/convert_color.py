@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops._core.arguments import Output, feature
-from mmops._core.tagging import ANY
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Output, feature
+from mmops._core.torch_op import TensorOp
+from mmops.layout._functions import ANY
 from mmops.ops import _images
 from mmops.ops._checks import as_choice
 
@@ -54,6 +54,17 @@ def _converted_shape(x: Tensor, dim: int, weights: Sequence[int]) -> tuple[int, 
     return tuple(shape)
 
 
+def _check(x: Tensor, dim: int, weights: Sequence[int]) -> None:
+    if x.dtype != torch.uint8:
+        raise TypeError(f"x must have dtype uint8 for a colour conversion, got {x.dtype}")
+    # There are 1 or 3 channels on either side.
+    channels = {2: 1, 6: 1, 4: 3, 12: 3}.get(len(weights))
+    if channels is None:
+        raise ValueError(f"weights must have 2, 4, 6 or 12 members, got {len(weights)}")
+    if not 0 <= dim < x.dim() or x.shape[dim] != channels:
+        raise ValueError(f"x must have an axis C of size {channels} at {dim}, got shape {tuple(x.shape)}")
+
+
 # For each output channel along `dim`, `weights` has one for each input channel and then a bias, in units of
 # 2**-15. A kernel sums in int32, adds 2**14, shifts right by 15 and clamps, so all agree in every bit.
 _op = TensorOp(
@@ -62,6 +73,7 @@ _op = TensorOp(
     options="int dim, int[] weights",
     output=Output(ANY, like="x"),
     shape=_converted_shape,
+    check=_check,
 )
 
 
@@ -78,8 +90,6 @@ def convert_color(x: Any, source: str | Sequence[str], target: str | Sequence[st
     if type(source) is not str or type(target) is not str or (source, target) not in _WEIGHTS:
         source, target = as_choice("source", source, _SPACES), as_choice("target", target, _SPACES)
     data, letters = _images.image_and_letters("x", x)
-    if data.dtype != torch.uint8:
-        raise TypeError(f"x must have dtype uint8 for a colour conversion, got {data.dtype}")
     channels = data.shape[_images.find_axis("x", letters, "C", "for a colour conversion")]
     if channels != _CHANNELS[source]:
         raise ValueError(

@@ -6,14 +6,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mmops._core.arguments import coordinate, feature
-from mmops._core.tagging import takes_layouts
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import coordinate, feature
+from mmops._core.torch_op import TensorOp
+from mmops.layout._functions import takes_layouts
 from mmops.ops import _deform_conv
 from mmops.ops._checks import as_bool, check_tensor
 from mmops.ops._deform_conv import Size
 
 __all__ = ["DeformConv2d", "DeformConv2dPack", "deform_conv2d"]
+
+
+def _check(input: Tensor, offset: Tensor, weight: Tensor, *options: Any) -> None:
+    shape = _deform_conv.offset_shape(input, weight, _deform_conv.Options(*options))
+    check_tensor("offset", offset, shape, beside=input)
+
 
 _op = TensorOp(
     "deform_conv2d",
@@ -26,6 +32,8 @@ _op = TensorOp(
     options=_deform_conv.OPTIONS,
     output=_deform_conv.CONVOLVED,
     shape=lambda input, offset, weight, *options: (input.shape[0], weight.shape[0], *offset.shape[2:]),
+    check=_check,
+    check_options=_deform_conv.as_options,
     autocast="lower",
 )
 
@@ -69,7 +77,6 @@ def deform_conv2d(
     """
     _refuse_bias(bias)
     options = _deform_conv.as_options(stride, padding, dilation, groups, deform_groups)
-    check_tensor("offset", offset, _deform_conv.offset_shape(input, weight, options), beside=input)
     return _op(input, offset, weight, *options)
 
 

@@ -3,27 +3,53 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 from torch import Tensor, nn
 
-from mmops._core.arguments import coordinate, feature
-from mmops._core.tagging import takes_layouts
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import coordinate, feature
+from mmops._core.torch_op import TensorOp
+from mmops._versions import is_known
+from mmops.layout._functions import takes_layouts
 from mmops.ops import _rois
 from mmops.ops._checks import as_float, as_int, check_tensor, has_shape
 
 __all__ = ["DeformRoIPool", "DeformRoIPoolPack", "ModulatedDeformRoIPoolPack", "deform_roi_pool"]
 
+
+def _options(
+    output_size: Any, spatial_scale: Any, sampling_ratio: Any, gamma: Any
+) -> tuple[tuple[int, int], float, int, float]:
+    return (
+        _rois.as_output_size(output_size),
+        _rois.as_spatial_scale(spatial_scale),
+        _rois.as_sampling_ratio(sampling_ratio),
+        as_float("gamma", gamma),
+    )
+
+
+def _is_absent(offset: Any) -> bool:
+    return offset is None or (isinstance(offset, Tensor) and is_known(offset.numel() == 0))
+
+
+def _check(input: Tensor, rois: Tensor, offset: Tensor | None, output_size: tuple[int, int], *_: Any) -> None:
+    _rois.check_map_and_rois(input, rois)
+    if not _is_absent(offset):
+        check_tensor("offset", offset, (rois.shape[0], 2, *output_size), beside=input)
+
+
 _op = TensorOp(
     "deform_roi_pool",
     tensors=[
-        feature("input", "NCHW", grad=True),
+        feature("input", "NCHW", grad=True, saved=lambda input, rois, offset, *_: not _is_absent(offset)),
         coordinate("rois", "??"),
         coordinate("offset", "NCHW", grad=True, optional=True),
     ],
     options="int[] output_size, float spatial_scale, int sampling_ratio, float gamma",
     output=_rois.POOLED,
     shape=lambda input, rois, offset, output_size, *_: _rois.pooled_shape(input, rois, output_size),
+    check=_check,
+    check_options=_options,
     check_values=_rois.check_batch_indices,
 )
 
@@ -53,23 +79,12 @@ def deform_roi_pool(
     Returns:
         `(K, C, h, w)`, in the dtype and memory format of `input`.
     """
-    _rois.check_map_and_rois(input, rois)
-    output_size = _rois.as_output_size(output_size)
-    shape = (rois.shape[0], 2, *output_size)
-    if isinstance(offset, Tensor) and not has_shape(offset, shape) and offset.numel() == 0:
+    if offset is not None and _is_absent(offset):
+        _rois.check_map_and_rois(input, rois)
         # One that wants a gradient stays in the graph; it reaches the kernel as None all the same.
-        offset = offset.to(input.device) if offset.requires_grad else None
-    elif offset is not None:
-        check_tensor("offset", offset, shape, beside=input)
-    return _op(
-        input,
-        rois,
-        offset,
-        output_size,
-        _rois.as_spatial_scale(spatial_scale),
-        _rois.as_sampling_ratio(sampling_ratio),
-        as_float("gamma", gamma),
-    )
+        keeps = offset.requires_grad or has_shape(offset, (rois.shape[0], 2, "h", "w"))
+        offset = offset.to(input.device) if keeps else None
+    return _op(input, rois, offset, *_options(output_size, spatial_scale, sampling_ratio, gamma))
 
 
 class DeformRoIPool(nn.Module):

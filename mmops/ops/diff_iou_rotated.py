@@ -5,12 +5,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from mmops._core.arguments import Output, coordinate
-from mmops._core.tagging import takes_layouts
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Output, coordinate
+from mmops._core.torch_op import TensorOp
+from mmops.layout._functions import takes_layouts
 from mmops.ops._checks import check_tensor
 
 __all__ = ["diff_iou_rotated_2d", "diff_iou_rotated_3d"]
+
+
+def _check(box1: Tensor, box2: Tensor) -> None:
+    check_tensor("box1", box1, ("B", "N", 5))
+    check_tensor("box2", box2, box1.shape, beside=box1)
+
 
 _op = TensorOp(
     "diff_iou_rotated_2d",
@@ -18,6 +24,7 @@ _op = TensorOp(
     tensors=[coordinate("box1", "???", grad=True), coordinate("box2", "???", grad=True)],
     output=Output("??", like="box1"),
     shape=lambda box1, box2: box1.shape[:2],
+    check=_check,
 )
 
 
@@ -34,8 +41,6 @@ def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
     Returns:
         `(B, N)`, in the dtype of `box1`.
     """
-    check_tensor("box1", box1, ("B", "N", 5))
-    check_tensor("box2", box2, box1.shape, beside=box1)
     return _op(box1, box2)
 
 

@@ -7,21 +7,33 @@ from typing import Any
 
 from torch import Tensor
 
-from mmops._core.arguments import Output, feature
-from mmops._core.tagging import ANY
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Output, feature
+from mmops._core.torch_op import TensorOp
+from mmops.layout._functions import ANY
 from mmops.ops import _images
 from mmops.ops._checks import as_bool
 
 __all__ = ["flip"]
 
+
+def _check(x: Tensor, dims: Sequence[int]) -> None:
+    previous = -1
+    for dim in dims:
+        if not previous < dim < x.dim():
+            raise ValueError(
+                f"x must have the axes {list(dims)}, which must rise, got shape {tuple(x.shape)}"
+            )
+        previous = dim
+
+
 # A kernel gets the numbers of the axes to reverse, rising.
 _op = TensorOp(
     "flip",
-    tensors=[feature("x", ANY, grad=True)],
+    tensors=[feature("x", ANY, grad=True, saved=False)],
     options="int[] dims",
     output=Output(ANY, like="x"),
     shape=lambda x, dims: tuple(x.shape),
+    check=_check,
 )
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmops._core.arguments import Output, coordinate, feature, index
-from mmops._core.tagging import takes_layouts
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Output, coordinate, feature, index
+from mmops._core.torch_op import TensorOp
+from mmops.layout._functions import takes_layouts
 from mmops.ops._checks import INTEGER_DTYPES, as_choice, as_float, check_tensor
 
 __all__ = ["SigmoidFocalLoss", "SoftmaxFocalLoss", "sigmoid_focal_loss", "softmax_focal_loss"]
@@ -25,23 +25,7 @@ def _check_labels(target: Tensor, highest: int, meaning: str) -> None:
         raise ValueError(f"target row {row} has label {label}: it must be from 0 to {highest}, {meaning}")
 
 
-_sigmoid = TensorOp(
-    "sigmoid_focal_loss",
-    family="focal_loss",
-    tensors=[
-        feature("input", "NC", grad=True),
-        index("target", "N"),
-        coordinate("weight", "C", optional=True),
-    ],
-    options="float gamma, float alpha, str reduction",
-    output=Output("NC", like="input"),
-    shape=lambda input, *rest: tuple(input.shape) if rest[-1] == "none" else (),
-    check_values=lambda input, target, *_: _check_labels(target, input.shape[1], "which is the background"),
-    autocast="float32",
-)
-
-
-def _check_tensors(input: Tensor, target: Tensor, weight: Tensor | None) -> None:
+def _check_tensors(input: Tensor, target: Tensor, weight: Tensor | None, *_: Any) -> None:
     check_tensor("input", input, ("N", "C"))
     check_tensor("target", target, (input.shape[0],), dtypes=INTEGER_DTYPES, beside=input)
     if weight is not None:
@@ -54,6 +38,24 @@ def _options(gamma: Any, alpha: Any, reduction: Any) -> tuple[float, float, str]
         as_float("alpha", alpha, 0.0),
         as_choice("reduction", reduction, ("none", "mean", "sum")),
     )
+
+
+_sigmoid = TensorOp(
+    "sigmoid_focal_loss",
+    family="focal_loss",
+    tensors=[
+        feature("input", "NC", grad=True),
+        index("target", "N"),
+        coordinate("weight", "C", optional=True),
+    ],
+    options="float gamma, float alpha, str reduction",
+    output=Output("NC", like="input"),
+    shape=lambda input, *rest: tuple(input.shape) if rest[-1] == "none" else (),
+    check=_check_tensors,
+    check_options=_options,
+    check_values=lambda input, target, *_: _check_labels(target, input.shape[1], "which is the background"),
+    autocast="float32",
+)
 
 
 @_sigmoid.function
@@ -80,7 +82,6 @@ def sigmoid_focal_loss(
     Returns:
         `(N, C)` or a scalar, in the dtype of `input`. Under autocast, float32.
     """
-    _check_tensors(input, target, weight)
     return _sigmoid(input, target, weight, *_options(gamma, alpha, reduction))
 
 

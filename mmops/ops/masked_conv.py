@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from mmops._core.tagging import takes_layouts
+from mmops.layout._functions import takes_layouts
 from mmops.ops._checks import FLOAT_DTYPES, INTEGER_DTYPES, as_pair, check_tensor
 
 __all__ = ["MaskedConv2d", "masked_conv2d"]

@@ -7,14 +7,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mmops._core.arguments import coordinate, feature
-from mmops._core.tagging import takes_layouts
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import coordinate, feature
+from mmops._core.torch_op import TensorOp
+from mmops.layout._functions import takes_layouts
 from mmops.ops import _deform_conv
 from mmops.ops._checks import as_bool, check_tensor
 from mmops.ops._deform_conv import Size
 
 __all__ = ["ModulatedDeformConv2d", "ModulatedDeformConv2dPack", "modulated_deform_conv2d"]
+
+
+def _check(
+    input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+) -> None:
+    batch, channels, height, width = _deform_conv.offset_shape(input, weight, _deform_conv.Options(*options))
+    check_tensor("offset", offset, (batch, channels, height, width), beside=input)
+    check_tensor("mask", mask, (batch, channels // 2, height, width), beside=input)
+    if bias is not None:
+        is_empty = isinstance(bias, Tensor) and bias.numel() == 0
+        check_tensor("bias", bias, bias.shape if is_empty else weight.shape[:1], beside=input)
+
 
 _op = TensorOp(
     "modulated_deform_conv2d",
@@ -29,18 +41,18 @@ _op = TensorOp(
     options=_deform_conv.OPTIONS,
     output=_deform_conv.CONVOLVED,
     shape=lambda input, offset, mask, weight, *options: (input.shape[0], weight.shape[0], *offset.shape[2:]),
+    check=_check,
+    check_options=_deform_conv.as_options,
     autocast="lower",
 )
 
 
-def _read_flat(name: str, tensor: Tensor, shape: tuple[int, int, int, int], input: Tensor) -> Tensor:
+def _read_flat(tensor: Tensor, height: int, width: int) -> Tensor:
     """Return `tensor` in `shape`. From a larger map, take the first values of each sample."""
-    batch, channels, height, width = shape
-    if isinstance(tensor, Tensor) and tensor.dim() == 4 and tensor.shape[:2] == (batch, channels):
-        rows, columns = tensor.shape[2:]
+    if isinstance(tensor, Tensor) and tensor.dim() == 4:
+        batch, channels, rows, columns = tensor.shape
         if (rows != height or columns != width) and rows >= height and columns >= width:
-            tensor = tensor.flatten(1)[:, : channels * height * width].reshape(shape)
-    check_tensor(name, tensor, shape, beside=input)
+            return tensor.flatten(1)[:, : channels * height * width].reshape(batch, channels, height, width)
     return tensor
 
 
@@ -79,12 +91,10 @@ def modulated_deform_conv2d(
         `(N, out_channels, h, w)`, in the dtype and memory format of `input`.
     """
     options = _deform_conv.as_options(stride, padding, dilation, groups, deform_groups)
-    batch, channels, height, width = _deform_conv.offset_shape(input, weight, options)
-    offset = _read_flat("offset", offset, (batch, channels, height, width), input)
-    mask = _read_flat("mask", mask, (batch, channels // 2, height, width), input)
-    if bias is not None:
-        is_empty = isinstance(bias, Tensor) and bias.numel() == 0
-        check_tensor("bias", bias, bias.shape if is_empty else weight.shape[:1], beside=input)
+    if isinstance(input, Tensor) and isinstance(weight, Tensor) and input.dim() == weight.dim() == 4:
+        height, width = _deform_conv.output_size(input, weight, options)
+        if height > 0 and width > 0:
+            offset, mask = _read_flat(offset, height, width), _read_flat(mask, height, width)
     return _op(input, offset, mask, weight, bias, *options)
 
 

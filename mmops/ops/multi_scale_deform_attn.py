@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmops._core.arguments import Output, coordinate, feature, index
-from mmops._core.tagging import takes_layouts
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Output, coordinate, feature, index
+from mmops._core.torch_op import TensorOp
+from mmops.layout._functions import takes_layouts
 from mmops.ops._checks import FLOAT_DTYPES, INTEGER_DTYPES, as_bool, as_float, as_int, check_tensor
 
 __all__ = [
@@ -26,6 +26,16 @@ _MASKS = (torch.bool, *INTEGER_DTYPES, *FLOAT_DTYPES)
 
 def _attended_shape(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, *_: Any) -> Any:
     return (value.shape[0], locations.shape[1], value.shape[2] * value.shape[3])
+
+
+def _check(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> None:
+    check_tensor("value", value, ("N", "S", "heads", "channels"))
+    check_tensor("spatial_shapes", shapes, ("levels", 2), dtypes=INTEGER_DTYPES, beside=value)
+    levels = shapes.shape[0]
+    check_tensor("level_start_index", starts, (levels,), dtypes=INTEGER_DTYPES, beside=value)
+    samples = (value.shape[0], "queries", value.shape[2], levels, "points", 2)
+    check_tensor("sampling_locations", locations, samples, beside=value)
+    check_tensor("attention_weights", weights, locations.shape[:-1], beside=value)
 
 
 def _check_levels(value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor, *_: Any) -> None:
@@ -58,21 +68,19 @@ _op = TensorOp(
     ],
     output=Output("N?C", like="value"),
     shape=_attended_shape,
+    check=_check,
     check_values=_check_levels,
 )
 
 
-def _as_level_table(name: str, table: Any, shape: Sequence[int | str], beside: Tensor) -> Tensor:
+def _as_level_table(name: str, table: Any, beside: Tensor) -> Tensor:
     """Return a table of levels beside the features. Models often keep it on the host, or as a list."""
     if not isinstance(table, Tensor):
         try:
             table = torch.tensor(table)
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"{name} must be a tensor or a list of integers, got {table!r}") from None
-    if table.is_cpu:
-        table = table.to(beside.device)
-    check_tensor(name, table, shape, dtypes=INTEGER_DTYPES, beside=beside)
-    return table
+    return table.to(beside.device) if table.is_cpu and isinstance(beside, Tensor) else table
 
 
 @_op.function
@@ -100,17 +108,13 @@ def _attend(
     Returns:
         `(N, queries, heads * channels)`, in the dtype of `value`.
     """
-    check_tensor("value", value, ("N", "S", "heads", "channels"))
-    shapes = _as_level_table("spatial_shapes", spatial_shapes, ("levels", 2), value)
-    levels = shapes.shape[0]
+    shapes = _as_level_table("spatial_shapes", spatial_shapes, value)
     if level_start_index is None:
+        check_tensor("spatial_shapes", shapes, ("levels", 2), dtypes=INTEGER_DTYPES)
         sizes = shapes.prod(1)
         starts = sizes.cumsum(0) - sizes
     else:
-        starts = _as_level_table("level_start_index", level_start_index, (levels,), value)
-    samples = (value.shape[0], "queries", value.shape[2], levels, "points", 2)
-    check_tensor("sampling_locations", sampling_locations, samples, beside=value)
-    check_tensor("attention_weights", attention_weights, sampling_locations.shape[:-1], beside=value)
+        starts = _as_level_table("level_start_index", level_start_index, value)
     return _op(value, shapes, starts, sampling_locations, attention_weights)
 
 
@@ -259,7 +263,8 @@ class MultiScaleDeformableAttention(nn.Module):
         samples = (images, queries, self.num_heads, self.num_levels, self.num_points)
         offsets = self.sampling_offsets(query).view(*samples, 2).to(precise)
         weights = self.attention_weights(query).view(samples).flatten(3).softmax(3, dtype=precise)
-        shapes = _as_level_table("spatial_shapes", spatial_shapes, (self.num_levels, 2), query)
+        shapes = _as_level_table("spatial_shapes", spatial_shapes, query)
+        check_tensor("spatial_shapes", shapes, (self.num_levels, 2), dtypes=INTEGER_DTYPES, beside=query)
         attended = _attend(
             value.unflatten(2, (self.num_heads, value.shape[2] // self.num_heads)),
             shapes,

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops._core.arguments import Output, coordinate, index
-from mmops._core.backend import Kernel
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Output, coordinate, index
+from mmops._core.registry import Kernel
+from mmops._core.torch_op import TensorOp
 from mmops.ops import _boxes
 from mmops.ops._checks import as_bool, as_choice, as_float, as_int, check_tensor, rename_older
 
@@ -42,24 +42,6 @@ def _class_by_class(kernel: Kernel) -> Kernel:
     return dataclasses.replace(kernel, function=run, unsupported=unsupported)
 
 
-_nms = TensorOp(
-    "nms",
-    tensors=[coordinate("boxes", "??"), coordinate("scores", "?")],
-    options=_OPTIONS,
-    output=_KEPT,
-    shape=lambda *_: (None,),
-)
-_batched_nms = TensorOp(
-    "batched_nms",
-    family="nms",
-    tensors=[coordinate("boxes", "??"), coordinate("scores", "?"), index("idxs", "?")],
-    options=_OPTIONS,
-    output=_KEPT,
-    shape=lambda *_: (None,),
-    derived_from=("nms", _class_by_class),
-)
-
-
 def _options(
     iou_threshold: float, offset: int, score_threshold: float, max_num: int
 ) -> tuple[float, int, float, int]:
@@ -69,6 +51,30 @@ def _options(
         as_float("score_threshold", score_threshold),
         as_int("max_num", max_num),
     )
+
+
+_nms = TensorOp(
+    "nms",
+    tensors=[coordinate("boxes", "??"), coordinate("scores", "?")],
+    options=_OPTIONS,
+    output=_KEPT,
+    shape=lambda *_: (None,),
+    check=lambda boxes, scores, *_: _boxes.check_boxes_and_scores(boxes, scores),
+    check_options=_options,
+    waits_for_host=True,
+)
+_batched_nms = TensorOp(
+    "batched_nms",
+    family="nms",
+    tensors=[coordinate("boxes", "??"), coordinate("scores", "?"), index("idxs", "?")],
+    options=_OPTIONS,
+    output=_KEPT,
+    shape=lambda *_: (None,),
+    check=_boxes.check_labelled_boxes,
+    check_options=_options,
+    waits_for_host=True,
+    derived_from=("nms", _class_by_class),
+)
 
 
 @_nms.function
@@ -98,7 +104,6 @@ def nms(
     """
     as_numpy = isinstance(boxes, np.ndarray)
     boxes, scores = _boxes.from_numpy(boxes), _boxes.from_numpy(scores)
-    _boxes.check_boxes_and_scores(boxes, scores)
     kept = _nms(boxes, scores, *_options(iou_threshold, offset, score_threshold, max_num))
     dets = _boxes.detections(boxes, scores, kept)
     return (dets.numpy(force=True), kept.numpy()) if as_numpy else (dets, kept)
@@ -143,7 +148,6 @@ def _hard(
     offset: int = 0,
     score_threshold: float = 0,
 ) -> tuple[Tensor, Tensor]:
-    _boxes.check_boxes_and_scores(boxes, scores)
     normalised = _options(iou_threshold, offset, score_threshold, max_num)
     kept = (
         _nms(boxes, scores, *normalised)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops._core.arguments import Output, coordinate
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Output, coordinate
+from mmops._core.torch_op import TensorOp
 from mmops.ops import _boxes
 from mmops.ops._checks import check_tensor
 
@@ -22,6 +22,9 @@ _op = TensorOp(
     options="float iou_threshold",
     output=Output("?", like=torch.int64),
     shape=lambda boxes, _: (boxes.shape[0],),
+    check=lambda boxes, _: check_tensor("boxes", boxes, ("N", 4)),
+    check_options=_boxes.as_iou_threshold,
+    waits_for_host=True,
 )
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops._core.arguments import Output, coordinate, index
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Output, coordinate, index
+from mmops._core.torch_op import TensorOp
 from mmops.ops import _boxes
 from mmops.ops._checks import as_bool
 from mmops.ops.nms import nms_type
@@ -17,7 +17,7 @@ from mmops.ops.nms import nms_type
 __all__ = ["nms_quadri", "nms_rotated"]
 
 
-def _define(name: str, *more_options: str) -> TensorOp:
+def _define(name: str, columns: int, *more_options: str) -> TensorOp:
     return TensorOp(
         name,
         family="nms_rotated",
@@ -25,11 +25,14 @@ def _define(name: str, *more_options: str) -> TensorOp:
         options=", ".join(["float iou_threshold", "int max_num", *more_options]),
         output=Output("?", like=torch.int64),
         shape=lambda *_: (None,),
+        check=lambda *args: _boxes.check_labelled_boxes(*args, columns=columns, name="dets"),
+        check_options=lambda iou_threshold, *_: _boxes.as_iou_threshold(iou_threshold),
+        waits_for_host=True,
     )
 
 
-_rotated = _define("nms_rotated", "bool clockwise")
-_quadri = _define("nms_quadri")
+_rotated = _define("nms_rotated", 5, "bool clockwise")
+_quadri = _define("nms_quadri", 8)
 
 
 def _suppress(
@@ -37,8 +40,9 @@ def _suppress(
 ) -> tuple[Any, Any]:
     as_numpy = isinstance(dets, np.ndarray)
     dets, scores, labels = _boxes.from_numpy(dets), _boxes.from_numpy(scores), _boxes.from_numpy(labels)
-    _boxes.check_boxes_and_scores(dets, scores, 5 if op is _rotated else 8, "dets")
-    labels = None if labels is None else _boxes.as_labels("labels", labels, dets)
+    if labels is not None:
+        _boxes.check_boxes_and_scores(dets, scores, 5 if op is _rotated else 8, "dets")
+        labels = _boxes.as_labels("labels", labels, dets)
     kept = op(dets, scores, labels, _boxes.as_iou_threshold(iou_threshold), *options)
     dets = _boxes.detections(dets, scores, kept)
     return (dets.numpy(force=True), kept.numpy()) if as_numpy else (dets, kept)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from mmops._core.tagging import takes_layouts
+from mmops.layout._functions import takes_layouts
 from mmops.ops._checks import as_choice, as_pair, check_tensor
 
 __all__ = ["PSAMask"]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mmops._core.layout import as_letters, check_rank
-from mmops._core.tagged import Batch, LayoutTensor, Tagged, as_tensor, data_of, letters_of, tag
+from mmops.layout._containers import Batch, LayoutTensor, Tagged, as_tensor, data_of, letters_of, tag
+from mmops.layout._letters import as_letters, check_rank
 
 __all__ = ["python_function"]
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor, nn
 
-from mmops._core.arguments import coordinate, feature
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import coordinate, feature
+from mmops._core.torch_op import TensorOp
 from mmops.ops import _rois
 from mmops.ops._checks import as_bool, as_choice
 
@@ -13,12 +15,32 @@ __all__ = ["RoIAlign", "roi_align"]
 
 _POOL_MODES = ("avg", "max")
 
+
+def _options(
+    output_size: Any, spatial_scale: Any, sampling_ratio: Any, pool_mode: Any, aligned: Any
+) -> tuple[tuple[int, int], float, int, str, bool]:
+    return (
+        _rois.as_output_size(output_size),
+        _rois.as_spatial_scale(spatial_scale),
+        _rois.as_sampling_ratio(sampling_ratio),
+        as_choice("pool_mode", pool_mode, _POOL_MODES),
+        as_bool("aligned", aligned),
+    )
+
+
+def _takes_maxima(*args: Any) -> bool:
+    *_, pool_mode, _ = args
+    return pool_mode == "max"
+
+
 _op = TensorOp(
     "roi_align",
-    tensors=[feature("input", "NCHW", grad=True), coordinate("rois", "??")],
+    tensors=[feature("input", "NCHW", grad=True, saved=_takes_maxima), coordinate("rois", "??")],
     options="int[] output_size, float spatial_scale, int sampling_ratio, str pool_mode, bool aligned",
     output=_rois.POOLED,
     shape=_rois.pooled_shape,
+    check=_rois.check_map_and_rois,
+    check_options=_options,
     check_values=_rois.check_batch_indices,
 )
 
@@ -47,16 +69,7 @@ def roi_align(
     Returns:
         `(K, C, h, w)`, in the dtype and memory format of `input`.
     """
-    _rois.check_map_and_rois(input, rois)
-    return _op(
-        input,
-        rois,
-        _rois.as_output_size(output_size),
-        _rois.as_spatial_scale(spatial_scale),
-        _rois.as_sampling_ratio(sampling_ratio),
-        as_choice("pool_mode", pool_mode, _POOL_MODES),
-        as_bool("aligned", aligned),
-    )
+    return _op(input, rois, *_options(output_size, spatial_scale, sampling_ratio, pool_mode, aligned))
 
 
 class RoIAlign(nn.Module):

@@ -6,21 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mmops._core.arguments import coordinate, feature
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import coordinate, feature
+from mmops._core.torch_op import TensorOp
 from mmops.ops import _rois
 from mmops.ops._checks import as_bool
 
 __all__ = ["RoIAlignRotated", "roi_align_rotated"]
-
-_op = TensorOp(
-    "roi_align_rotated",
-    tensors=[feature("input", "NCHW", grad=True), coordinate("rois", "??")],
-    options="int[] output_size, float spatial_scale, int sampling_ratio, bool aligned, bool clockwise",
-    output=_rois.POOLED,
-    shape=_rois.pooled_shape,
-    check_values=_rois.check_batch_indices,
-)
 
 
 def _options(
@@ -33,6 +24,18 @@ def _options(
         as_bool("aligned", aligned),
         as_bool("clockwise", clockwise),
     )
+
+
+_op = TensorOp(
+    "roi_align_rotated",
+    tensors=[feature("input", "NCHW", grad=True, saved=False), coordinate("rois", "??")],
+    options="int[] output_size, float spatial_scale, int sampling_ratio, bool aligned, bool clockwise",
+    output=_rois.POOLED,
+    shape=_rois.pooled_shape,
+    check=lambda input, rois, *_: _rois.check_map_and_rois(input, rois, columns=6),
+    check_options=_options,
+    check_values=_rois.check_batch_indices,
+)
 
 
 @_op.function
@@ -59,7 +62,6 @@ def roi_align_rotated(
     Returns:
         `(K, C, h, w)`, in the dtype and memory format of `input`.
     """
-    _rois.check_map_and_rois(input, rois, columns=6)
     return _op(input, rois, *_options(output_size, spatial_scale, sampling_ratio, aligned, clockwise))
 
 

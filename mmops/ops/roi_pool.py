@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor, nn
 
-from mmops._core.arguments import coordinate, feature
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import coordinate, feature
+from mmops._core.torch_op import TensorOp
 from mmops.ops import _rois
 
 __all__ = ["RoIPool", "roi_pool"]
+
+
+def _options(output_size: Any, spatial_scale: Any) -> tuple[tuple[int, int], float]:
+    return _rois.as_output_size(output_size), _rois.as_spatial_scale(spatial_scale)
+
 
 _op = TensorOp(
     "roi_pool",
@@ -16,6 +23,8 @@ _op = TensorOp(
     options="int[] output_size, float spatial_scale",
     output=_rois.POOLED,
     shape=_rois.pooled_shape,
+    check=_rois.check_map_and_rois,
+    check_options=_options,
     check_values=_rois.check_batch_indices,
 )
 
@@ -39,8 +48,7 @@ def roi_pool(
     Returns:
         `(K, C, h, w)`, in the dtype and memory format of `input`.
     """
-    _rois.check_map_and_rois(input, rois)
-    return _op(input, rois, _rois.as_output_size(output_size), _rois.as_spatial_scale(spatial_scale))
+    return _op(input, rois, *_options(output_size, spatial_scale))
 
 
 class RoIPool(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmops._core.tagging import takes_layouts
+from mmops.layout._functions import takes_layouts
 from mmops.ops._checks import as_bool, as_pair, check_tensor
 from mmops.ops._deform_conv import Size, zero_parameters
 from mmops.ops.deform_conv import deform_conv2d

@@ -9,13 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops._core.arguments import Output, coordinate, index
-from mmops._core.tensor_op import TensorOp
+from mmops._core.op import Output, coordinate, index
+from mmops._core.torch_op import TensorOp
 from mmops.ops import _boxes
 from mmops.ops._checks import as_choice, as_float
 from mmops.ops.nms import nms_type
 
 __all__ = ["soft_nms"]
+
+
+def _options(
+    iou_threshold: Any, sigma: Any, min_score: Any, method: Any, offset: Any, max_num: int
+) -> tuple[float, float, float, str, int, int]:
+    method = as_choice("method", method, ("linear", "naive", "gaussian"))
+    sigma = as_float("sigma", sigma)
+    if method == "gaussian" and sigma <= 0:
+        raise ValueError(f"sigma must be positive, got {sigma}")
+    threshold, least = _boxes.as_iou_threshold(iou_threshold), as_float("min_score", min_score, 0.0)
+    return threshold, sigma, least, method, _boxes.as_box_offset(offset), max_num
+
 
 # Returns the kept boxes' indices and lowered scores. No score that it gets is NaN.
 _op = TensorOp(
@@ -23,7 +35,10 @@ _op = TensorOp(
     tensors=[coordinate("boxes", "??"), coordinate("scores", "?"), index("idxs", "?", optional=True)],
     options="float iou_threshold, float sigma, float min_score, str method, int offset, int max_num",
     output=(Output("?", like=torch.int64), Output("?", like="scores")),
-    shape=lambda *_: ((None,), (None,)),
+    shape=lambda *_: (("kept",), ("kept",)),
+    check=_boxes.check_labelled_boxes,
+    check_options=_options,
+    waits_for_host=True,
 )
 
 
@@ -40,21 +55,8 @@ def _class_wise(
     offset: int = 0,
 ) -> tuple[Tensor, Tensor]:
     _boxes.check_boxes_and_scores(boxes, scores)
-    method = as_choice("method", method, ("linear", "naive", "gaussian"))
-    sigma = as_float("sigma", sigma)
-    if method == "gaussian" and sigma <= 0:
-        raise ValueError(f"sigma must be positive, got {sigma}")
-    kept, lowered = _op(
-        boxes,
-        scores.nan_to_num(math.inf, math.inf, -math.inf),
-        labels,
-        _boxes.as_iou_threshold(iou_threshold),
-        sigma,
-        as_float("min_score", min_score, 0.0),
-        method,
-        _boxes.as_box_offset(offset),
-        max_num,
-    )
+    options = _options(iou_threshold, sigma, min_score, method, offset, max_num)
+    kept, lowered = _op(boxes, scores.nan_to_num(math.inf, math.inf, -math.inf), labels, *options)
     lowered = torch.where(lowered == math.inf, scores.detach().index_select(0, kept), lowered)
     return torch.cat([boxes.index_select(0, kept), lowered.unsqueeze(1)], dim=1), kept
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmops._core.tagged import Batch, data_of, letters_of, tag
-from mmops._core.tagging import for_each_sample
+from mmops.layout._containers import Batch, data_of, letters_of, tag
+from mmops.layout._functions import for_each_sample
 from mmops.ops import _images
 from mmops.ops._checks import FLOAT_DTYPES, INTEGER_DTYPES, as_int, check_tensor
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mmops._core.tagging import takes_layouts
+from mmops.layout._functions import takes_layouts
 from mmops.ops._checks import as_bool, as_choice, as_float, as_int, check_tensor
 
 __all__ = ["SyncBatchNorm"]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mmops._core.layout import UNKNOWN, Order, as_axes, permuted
-from mmops._core.tagged import Batch, data_of, letters_of, tag
-from mmops._core.tagging import for_each_sample
+from mmops.layout._containers import Batch, data_of, letters_of, tag
+from mmops.layout._functions import for_each_sample
+from mmops.layout._letters import UNKNOWN, Order, as_axes, permuted
 from mmops.ops import _images
 
 __all__ = ["transpose"]

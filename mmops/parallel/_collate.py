@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.data import default_collate
 from torch.utils.data._utils import collate as torch_collate
 
-from mmops._core.tagged import data_of, letters_of
 from mmops.layout import Batch, LayoutTensor
+from mmops.layout._containers import data_of, letters_of
 from mmops.ops._checks import as_int
 from mmops.parallel._containers import ELEMENT, kind_of
 from mmops.parallel._data_container import DataContainer, with_data

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from mmops._core import tagged
-from mmops._core.tagging import Function
+from mmops._core.op import Function
+from mmops.layout._containers import Batch, LayoutTensor, data_of, with_data
 from mmops.parallel._data_container import DataContainer
 
 # The name of the argument; or the path of a container, its kind, and a key in it. Spelt only for an error.
@@ -88,8 +88,8 @@ def _fields(container: Any) -> Iterable[tuple[str, Any]]:
     return [(name, getattr(container, name)) for name in names if hasattr(container, name)]
 
 
-def _batch_tensors(batch: tagged.Batch) -> list[Tensor]:
-    return [tagged.data_of(sample) for sample in batch]
+def _batch_tensors(batch: Batch) -> list[Tensor]:
+    return [data_of(sample) for sample in batch]
 
 
 def _by_type(function: Function) -> Function:
@@ -111,12 +111,12 @@ DATACLASS = Kind(_fields, _replace_fields, ".{}")
 ELEMENT = Kind(lambda element: element.items(), _replace_in_element, ".{}")
 TAGGED = Kind(
     lambda value: [("data", value.data)],
-    lambda value, changes: tagged.with_data(value, changes.get("data", value.data)),
+    lambda value, changes: with_data(value, changes.get("data", value.data)),
     ".{}",
 )
 BATCH = Kind(
     lambda batch: enumerate(_batch_tensors(batch)),
-    lambda batch, changes: tagged.Batch(_replace_in_list(_batch_tensors(batch), changes), batch.layout),
+    lambda batch, changes: Batch(_replace_in_list(_batch_tensors(batch), changes), batch.layout),
 )
 SEQUENCES = (LIST, TUPLE, SEQUENCE)
 
@@ -129,8 +129,8 @@ def kind_of(cls: type) -> Kind | None:
     bases: list[tuple[Any, Kind | None]] = [
         (Tensor, TENSOR),
         (DataContainer, DATA_CONTAINER),
-        (tagged.LayoutTensor, TAGGED),
-        (tagged.Batch, BATCH),
+        (LayoutTensor, TAGGED),
+        (Batch, BATCH),
         (dict | UserDict, MAPPING),
         (list | UserList | deque, SEQUENCE),
         (tuple, TUPLE),
@@ -150,7 +150,7 @@ def is_from_mmengine(cls: type, name: str) -> bool:
     return any(base.__name__ == name and base.__module__.startswith("mmengine.") for base in cls.__mro__)
 
 
-def batch_axis(value: tagged.LayoutTensor, dim: int) -> int:
+def batch_axis(value: LayoutTensor, dim: int) -> int:
     """Return the axis that is named N, or else `dim`."""
     axis = value.layout.find("N")
     return dim if axis < 0 else axis

@@ -9,24 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmops._core import dispatch
+from mmops._core import select
+from mmops._core.eager import never_compiled
+from mmops._core.errors import KernelUnavailable
 from mmops._core.op import Intercepted, Op, probe
-from mmops._core.route import Route
+from mmops._core.run import check_result, wrong_result
+from mmops._core.select import Route
 
 
 class _CopyOp(Op):
     """Its kernel takes a list of tensors, the destination, then any options. It needs no backward."""
 
-    def device_type(self, args: tuple[Any, ...]) -> str:
-        return args[1].type
+    def device(self, args: tuple[Any, ...]) -> torch.device:
+        return args[1]
 
+    @never_compiled
     def run_kernel(self, tensors: list[Tensor], *rest: Any) -> tuple[Route, list[Tensor], Any]:
         """Return the route, the tensors as the kernel got them, and what it returned."""
         if probe.op is self:
             raise Intercepted(tensors, *rest)
-        route = dispatch.select(self, (tensors, *rest), dispatch.pin.name)
         given = [each.detach() if each.requires_grad else each for each in tensors]
-        return route, given, route.kernel.function(given, *rest)
+        while True:
+            route = select.select(self, (tensors, *rest), select.pin.name)
+            try:
+                return route, given, route.kernel.function(given, *rest)
+            except KernelUnavailable as error:
+                select.mark_unavailable(route, rest[0], error)
 
 
 class _ScatterOp(_CopyOp):
@@ -37,7 +45,7 @@ class _ScatterOp(_CopyOp):
         route, given, copies = self.run_kernel(tensors, device)
         if not isinstance(copies, list | tuple) or len(copies) != len(tensors):
             got = len(copies) if isinstance(copies, list | tuple) else type(copies).__name__
-            raise route.wrong_result("kernel", f"a list of {len(tensors)} tensors", got)
+            raise wrong_result(route, "kernel", f"a list of {len(tensors)} tensors", got)
         if all(map(operator.is_, copies, given)) and _are_on(tensors, device):
             return tensors
         results = []
@@ -45,7 +53,7 @@ class _ScatterOp(_CopyOp):
             if copy is detached and tensor.device == device:
                 results.append(tensor)
             else:
-                route.check("kernel", copy, tensor.shape, tensor.dtype, device)
+                check_result(route, "kernel", copy, tensor.shape, tensor.dtype, device)
                 results.append(_with_gradient(copy, [tensor], 0))
         return results
 
@@ -57,7 +65,7 @@ class _GatherOp(_CopyOp):
         first, shape = tensors[0], list(tensors[0].shape)
         if len(tensors) > 1:
             shape[dim] = sum(each.shape[dim] for each in tensors)
-        route.check("kernel", joined, torch.Size(shape), first.dtype, device)
+        check_result(route, "kernel", joined, torch.Size(shape), first.dtype, device)
         if len(tensors) == 1 and joined is given[0]:
             return first
         return _with_gradient(joined, tensors, dim)

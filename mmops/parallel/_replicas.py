@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmops._core import dispatch
+from mmops._core import select
 from mmops.parallel._copies import scatter_op
 
 
@@ -65,7 +65,7 @@ def _run(call: Callable[[], Any], replica: int, device: torch.device) -> Any:
 
 def _as_this_thread(call: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     """Carry the settings that belong to a thread over to the thread that will make the call."""
-    inference, grad, pinned = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), dispatch.pin.name
+    inference, grad, pinned = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), select.pin.name
     casts = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     cast_dtype = torch.get_autocast_dtype(device.type) if casts else None
     module: Any = getattr(torch, device.type, None)
@@ -76,7 +76,7 @@ def _as_this_thread(call: Callable[[], Any], device: torch.device) -> Callable[[
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(inference))
             stack.enter_context(torch.set_grad_enabled(grad))
-            stack.enter_context(dispatch.pinned_to(pinned))
+            stack.enter_context(select.Pinned(pinned))
             if casts:
                 stack.enter_context(torch.autocast(device.type, cast_dtype))
             if stream is not None:

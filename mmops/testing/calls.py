@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mmops._core.dispatch import use_backend
 from mmops._core.op import Op
+from mmops._core.select import use_backend
 from mmops.testing.sample import Sample
 
 Restride = Callable[[Tensor], Tensor]

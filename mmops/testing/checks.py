@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmops._core.dispatch import choose, use_backend
 from mmops._core.errors import FallbackWarning
 from mmops._core.op import Op
 from mmops._core.registry import REFERENCE, get_backend
-from mmops._core.tensor_op import TensorOp
+from mmops._core.select import choose, use_backend
+from mmops._core.torch_op import TensorOp
 from mmops.testing import calls
 from mmops.testing.closeness import assert_close
 from mmops.testing.layout_check import layouts
@@ -52,7 +52,7 @@ class Subject:
         self,
         check: Callable[[Sample], None],
         limit: int | None = None,
-        wanted: Callable[[Sample], bool] = lambda sample: not sample.host_raises,
+        wanted: Callable[[Sample], bool] = lambda sample: not sample.host_raises and not sample.large,
     ) -> None:
         """Check the wanted samples until `limit` of them have reached the kernel, naming one that fails."""
         served, refusal = 0, ""
@@ -166,7 +166,7 @@ def gradcheck(subject: Subject) -> None:
             )
 
     def wanted(sample: Sample) -> bool:
-        return sample.smooth and not sample.host_raises and not sample.same_as
+        return sample.smooth and not (sample.host_raises or sample.same_as or sample.large)
 
     # The other backends' gradients are compared with the reference's on every sample.
     defines_op = (subject.backend, subject.device.type) == (REFERENCE, "cpu") or not subject.has_reference

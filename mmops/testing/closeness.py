@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmops._core.tagged import Batch, LayoutTensor, letters_of
+from mmops.layout._containers import Batch, LayoutTensor, letters_of
 
 # Of each value, and of the largest one: sums of many terms carry the rounding of their largest.
 # A half result may be off by one rounding. Coordinates are float32 even beside float64 features.

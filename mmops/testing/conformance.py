@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from mmops._core import registry
-from mmops._core.backend import Backend
-from mmops._core.conversion import dtype_name
+from mmops._core.op import dtype_name
+from mmops._core.registry import Backend
 from mmops.testing.checks import NotProvided, Subject, checks_for
 from mmops.testing.report import Result
 from mmops.testing.sample import inputs_of

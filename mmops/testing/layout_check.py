@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from mmops._core.convert import convert
-from mmops._core.dispatch import use_backend
-from mmops._core.layout import UNKNOWN
 from mmops._core.op import Op
-from mmops._core.tagged import LayoutTensor, Tagged, tag
-from mmops._core.tagging import ANY, at_rank
+from mmops._core.select import use_backend
+from mmops.layout._containers import LayoutTensor, Tagged, tag
+from mmops.layout._convert import convert
+from mmops.layout._functions import ANY, at_rank
+from mmops.layout._letters import UNKNOWN
 from mmops.testing.calls import tensors_in
 from mmops.testing.closeness import assert_close
 from mmops.testing.sample import Sample

@@ -49,7 +49,7 @@ class Make:
 
 @dataclass
 class Sample:
-    """A valid call of an op's public function. Keep it tiny: an interpreter may have to run it.
+    """A valid call of an op's public function. Keep it tiny, unless it says that it is `large`.
 
     Attributes:
         name: What the call is about.
@@ -60,6 +60,7 @@ class Sample:
         host_raises: A pattern of the error that the call raises for host tensors. On another device the
             result must be `expected`.
         smooth: False where finite differences can't confirm the gradient, as at a tie or beside a NaN.
+        large: True for one that crosses a kernel's tiles and blocks. Only its values are checked.
     """
 
     name: str
@@ -69,6 +70,7 @@ class Sample:
     same_as: str | None = None
     host_raises: str | None = None
     smooth: bool = True
+    large: bool = False
 
 
 @dataclass

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from mmops._core import registry
-from mmops._core.backend import Backend
+from mmops._core.registry import Backend
 
 
 def devices() -> list[torch.device]:

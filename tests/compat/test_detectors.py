@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from mmops._core import execution
+from mmops._core import run
 
 TWO_STAGE = "batched_nms roi_align"
 ATTENTION = "multi_scale_deform_attn"
@@ -39,8 +39,8 @@ def test_trains_and_predicts(models, name):
     config = models.load_config(f"{name}.py").model
     model = models.build(models.made_small(models.without_downloads(config)))
     with (
-        mock.patch.object(execution, "forward", wraps=execution.forward) as forward,
-        mock.patch.object(execution, "backward", wraps=execution.backward) as backward,
+        mock.patch.object(run, "forward", wraps=run.forward) as forward,
+        mock.patch.object(run, "backward", wraps=run.backward) as backward,
     ):
         models.train_step(model, models.images(2, 128, 128))
         (result,) = models.predict(model, models.images(1, 128, 128))

@@ -180,12 +180,5 @@ def test_a_wrong_name_raises_and_lists_the_valid_ones(call, message):
         call()
 
 
-def test_a_second_derivative_is_refused():
-    input = INPUT.clone().requires_grad_()
-    (gradient,) = torch.autograd.grad(roi_align(input, ROIS, 2).square().sum(), input, create_graph=True)
-    with pytest.raises(NotImplementedError, match="roi_align has no second derivative"):
-        gradient.sum().backward()
-
-
 def test_meta_tensors_give_the_shape():
     assert roi_align(INPUT.to("meta"), ROIS.to("meta"), (3, 5)).shape == (1, 2, 3, 5)

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
 import mmops
-from mmops._core.route import plan_route
+from mmops._core.select import plan_route
 from mmops.bench.workload import Setup, find_workloads
 from mmops.testing import Make, temporary_backend
 from mmops.testing.sample import inputs_of

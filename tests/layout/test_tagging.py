@@ -7,8 +7,8 @@ import torch
 
 import mmops
 from mmops import ops
-from mmops._core.tagging import takes_layouts
 from mmops.layout import Batch, Layout, LayoutTensor
+from mmops.layout._functions import takes_layouts
 from mmops.testing import assert_close, temporary_backend
 
 ROIS = torch.tensor([[0, 0.5, 1, 5, 4], [1, 2, 0, 6, 5.5]])

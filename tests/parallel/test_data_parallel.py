@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import mmops
-from mmops._core import dispatch
+from mmops._core import select
 from mmops.ops import DeformRoIPoolPack
 from mmops.parallel import DataContainer, DataParallel, collate, is_module_wrapper
 from mmops.parallel._replicas import run_all
@@ -175,7 +175,7 @@ def test_a_replicas_error_reaches_the_caller_with_its_device(error, device):
 def test_threads_inherit_the_callers_modes(mode):
     def modes():
         autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, dispatch.pin.name
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, select.pin.name
 
     with mode(), torch.autocast("cpu", torch.float16), mmops.use_backend("reference"):
         inherited, thread = run_all([modes, threading.get_ident], [torch.device("cpu"), torch.device("meta")])

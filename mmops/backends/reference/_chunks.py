@@ -38,12 +38,16 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[1:]
+        needed, recording = ctx.needs_input_grad[1:], torch.is_grad_enabled()
         with torch.enable_grad():
+            # For a second derivative, the arguments stay in their graph.
             args = [
-                a.detach().requires_grad_() if need else a for a, need in zip(ctx.args, needed, strict=True)
+                (a.view_as(a) if recording else a.detach().requires_grad_()) if need else a
+                for a, need in zip(ctx.args, needed, strict=True)
             ]
             output = ctx.function(*args)
         wanted = [arg for arg, need in zip(args, needed, strict=True) if need]
-        grads = iter(torch.autograd.grad(output, wanted, grad_output, allow_unused=True))
+        grads = iter(
+            torch.autograd.grad(output, wanted, grad_output, create_graph=recording, allow_unused=True)
+        )
         return (None, *[next(grads) if need else None for need in needed])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmops._core import torch_private
+from mmops._core.eager import call_without_autocast
 from mmops.testing._simulator import memory
 
 # These have no kernel for the host alone, and their generic one ends in a hook for C++ backends.
@@ -74,8 +74,7 @@ def _run_on_host(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     device = kwargs.get("device") or next(iter(devices))
     if kwargs.get("device") is not None and device.type == "mlu":
         device, host_kwargs["device"] = torch.get_device_module("mlu").resolve(device), memory.HOST
-    with torch_private.without_key("AutocastCPU"):
-        result = op(*host_args, **host_kwargs)
+    result = call_without_autocast("cpu", lambda: op(*host_args, **host_kwargs))
 
     def lift(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -96,5 +95,4 @@ def _autocast(op: Any, /, *args: Any, **kwargs: Any) -> Any:
         eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
         return value.to(torch.get_autocast_dtype("mlu")) if eligible else value
 
-    with torch_private.without_key("AutocastPrivateUse1"):
-        return op(*map(cast, args), **kwargs)
+    return call_without_autocast("mlu", lambda: op(*map(cast, args), **kwargs))

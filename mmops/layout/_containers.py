@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from mmops._core.layout import Layout, as_letters, check_rank
+from mmops._core import torch_private
+from mmops.layout._letters import Layout, as_letters, check_rank
 
 
 def as_tensor(name: str, value: Any) -> Tensor:
@@ -171,11 +171,6 @@ def _register_container(kind: type, field: str) -> None:
     def flatten(value: Any) -> tuple[list[Any], str | None]:
         return [value._data] if single else list(value._tensors), value._letters
 
-    def flatten_with_keys(value: Any) -> tuple[list[Any], str | None]:
-        leaves, letters = flatten(value)
-        keys = [pytree.GetAttrKey(field)] if single else map(pytree.SequenceKey, range(len(leaves)))
-        return list(zip(keys, leaves, strict=True)), letters
-
     def unflatten(leaves: Iterable[Any], letters: str | None) -> Any:
         # Unchecked, since torch puts stand-ins in place of the tensors.
         value: Any = object.__new__(kind)
@@ -184,13 +179,7 @@ def _register_container(kind: type, field: str) -> None:
         return value
 
     kind.__module__ = "mmops.layout"  # Pickles name the public module, which will not move.
-    pytree.register_pytree_node(
-        kind,
-        flatten,
-        unflatten,
-        serialized_type_name=f"mmops.layout.{kind.__name__}",
-        flatten_with_keys_fn=flatten_with_keys,
-    )
+    torch_private.register_container(kind, flatten, unflatten, field if single else None)
 
 
 _register_container(LayoutTensor, "_data")

@@ -8,16 +8,15 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mmops._core.layout import UNKNOWN, axes_by_name, inverse, permuted
-from mmops._core.tagged import Batch, LayoutTensor, Tagged, data_of, letters_of
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from mmops._core.op import Function, Op
+from mmops.layout._containers import Batch, LayoutTensor, Tagged, data_of, letters_of
+from mmops.layout._letters import UNKNOWN, axes_by_name, inverse, permuted
 
 # At the end of a stated layout, any further axes. Alone, any layout: the function then gets the argument
 # still tagged, to find its axes by name, and is called once for each sample of a `Batch`.
@@ -34,6 +33,15 @@ def takes_layouts(returns: Stated, **inputs: Stated) -> Callable[[Function], Fun
         inputs: The layout in which the function reads each of these parameters.
     """
     return lambda function: with_layouts(function, inputs, [(returns, next(iter(inputs)))])
+
+
+def with_layouts_of(op: Op, function: Function) -> Function:
+    """Let an op's function take tagged tensors, by the layouts that the op states."""
+    if not op.tensors:
+        return function
+    first = op.tensors[0].name
+    outputs = [(each.layout, each.like if isinstance(each.like, str) else first) for each in op.outputs]
+    return with_layouts(function, {each.name: each.layout for each in op.tensors}, outputs)
 
 
 def with_layouts(

@@ -7,9 +7,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from mmops._core.conversion import convert_tensor, dtype_name
-from mmops._core.layout import as_axes, as_letters, check_rank, inverse
-from mmops._core.tagged import Batch, LayoutTensor, data_of, letters_of, tag
+from mmops._core.op import dtype_name
+from mmops._core.run import convert_tensor
+from mmops._core.torch_private import assert_in_graph
+from mmops.layout._containers import Batch, LayoutTensor, data_of, letters_of, tag
+from mmops.layout._letters import as_axes, as_letters, check_rank, inverse
 
 Convertible = TypeVar("Convertible", Tensor, LayoutTensor, Batch)
 _RANK_OF_FORMAT = {torch.channels_last: 4, torch.channels_last_3d: 5}
@@ -93,8 +95,8 @@ def _check_survives(data: Tensor, dtype: torch.dtype) -> None:
     lost = _lost_values(data, dtype)
     if lost is None or data.is_meta:
         return
-    if torch.compiler.is_compiling():
-        torch._assert_async(~lost.any(), f"x has a value that does not fit {dtype_name(dtype)}")
+    if torch.compiler.is_compiling() and assert_in_graph is not None:
+        assert_in_graph(~lost.any(), f"x has a value that does not fit {dtype_name(dtype)}")
     elif lost.any():
         at = tuple(lost.nonzero()[0].tolist())
         raise ValueError(
