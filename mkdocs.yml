@@ -3,6 +3,7 @@ theme:
   name: readthedocs
   highlightjs: false
 exclude_docs: "*.py"
+hooks: [docs/tables.py]
 nav:
   - index.md
   - ops.md

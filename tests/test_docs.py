@@ -26,9 +26,17 @@ def test_the_examples_of_a_page_run_as_one_script(page, tmp_path):
     assert finished.returncode == 0, finished.stderr
 
 
-def test_the_site_builds_without_warnings(tmp_path):
+def test_the_site_builds_without_warnings_and_lists_every_op(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", str(tmp_path)]
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     page = (tmp_path / "api/index.html").read_text(encoding="utf-8")
     assert set(mmops.ops.__all__) <= set(re.findall(r'id="mmops\.ops\.(?:\w+\.)?(\w+)"', page))
+
+    def rows(name):
+        html = (tmp_path / name / "index.html").read_text(encoding="utf-8")
+        cells = [re.findall(r"<td>(.*?)</td>", row) for row in html.split("<tr>")]
+        return [[re.sub("<.*?>", "", cell) for cell in row] for row in cells]
+
+    assert ["roi_align", "✓", "✓", "✓", "✓"] in rows("ops") and ["flip", "✓", "✓", "✓", ""] in rows("ops")
+    assert ["roi_pool", "RoIPool, roi_pool, RoIPoolFunction", ""] in rows("migration")

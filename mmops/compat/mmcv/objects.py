@@ -53,6 +53,10 @@ def resolve(module: str, name: str) -> Any:
     return missing(module, name)
 
 
+def is_missing(module: str, name: str) -> bool:
+    return "_is_stand_in" in vars(resolve(module, name))
+
+
 def missing(module: str, name: str) -> Any:
     """Return a stand-in that can be subclassed and given to `isinstance`, and raises when called."""
 
@@ -63,6 +67,7 @@ def missing(module: str, name: str) -> Any:
         )
 
     if name[0].isupper():
-        return type(name, (nn.Module,), {"__init__": refuse, "__module__": module})
+        return type(name, (nn.Module,), {"__init__": refuse, "__module__": module, "_is_stand_in": True})
     refuse.__name__, refuse.__qualname__, refuse.__module__ = name, name, module
+    vars(refuse)["_is_stand_in"] = True
     return refuse

@@ -1,0 +1,46 @@
+"""A hook for mkdocs. It writes the tables that list ops, so that adding an op edits no page."""
+
+import importlib
+import re
+from typing import Any
+
+import mmops
+from mmops._core.registry import get_op
+from mmops.compat.mmcv.names import SUBMODULES
+from mmops.compat.mmcv.objects import is_missing
+
+BACKENDS = ("reference", "cpu", "cuda", "mlu")
+
+
+def has_kernel(name: str, op: str) -> bool:
+    """Ask a copy of the backend that is available even where its hardware is absent."""
+    package = f"mmops.backends.{name}"
+    probe = mmops.Backend(name, None, kernels=package)
+    probe._kernels = importlib.import_module(package).backend._kernels
+    return probe.find_kernel(get_op(op)) is not None
+
+
+def kernels() -> list[list[str]]:
+    built_in = [op for op in mmops.list_ops() if get_op(op).public.__module__.startswith("mmops.")]
+    rows = [[f"`{op}`", *("✓" * has_kernel(name, op) for name in BACKENDS)] for op in built_in]
+    return [["Op", *BACKENDS], *rows]
+
+
+def mmcv_names() -> list[list[str]]:
+    rows = [["Submodule", "In mmops", "Not in mmops"]]
+    for module, names in sorted(SUBMODULES.items()):
+        if module.startswith("mmcv.ops."):
+            cells = [[f"`{n}`" for n in names if is_missing(module, n) == lacks] for lacks in (False, True)]
+            rows.append([f"`{module.rpartition('.')[2]}`", *map(", ".join, cells)])
+    return rows
+
+
+TABLES = {"kernels": kernels, "mmcv": mmcv_names}
+
+
+def as_markdown(rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+
+
+def on_page_markdown(markdown: str, **_: Any) -> str:
+    return re.sub(r"<!-- table: (\w+) -->", lambda found: as_markdown(TABLES[found[1]]()), markdown)
