@@ -2,13 +2,55 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+# Without the rest of the string, so that a vendor's "2.8.0a0+git" counts as 2.8.
+TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
 # Without it, Inductor may hand an op other strides than were traced, and expect the traced result's.
 EXACT_STRIDES_TAG = getattr(torch.Tag, "needs_exact_strides", None) or torch.Tag.needs_fixed_stride_order
 HOST_WAIT_TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+
+is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
+
+
+def require_torch(major: int, minor: int, feature: str) -> None:
+    if (major, minor) > TORCH:
+        raise NotImplementedError(f"{feature} needs torch {major}.{minor} or later, not {torch.__version__}")
+
+
+def accelerator_type() -> str | None:
+    """Return the type of device that torch takes for its accelerator. There may be none of it present."""
+    if TORCH >= (2, 7):
+        device = torch.accelerator.current_accelerator()
+        return device.type if device else None
+    for name in (torch._C._get_privateuse1_backend_name(), "cuda", "xpu", "mps"):
+        if hasattr(torch, name) and getattr(torch, name).is_available():
+            return name
+    return None
+
+
+def register_container_with_fx(kind: type, flatten: Callable[[Any], tuple[list[Any], Any]]) -> None:
+    """An exported program used to take its arguments apart by a table of its own."""
+    if TORCH < (2, 8):
+        torch.fx._pytree.register_pytree_flatten_spec(kind, lambda value, _: flatten(value)[0])
+
+
+def refuse_default_onnx_exporter(op: str) -> None:
+    """Raise under the TorchScript exporter where it is the default, unless the user has taught it the op."""
+    if TORCH < (2, 9) and "torch.onnx" in sys.modules and torch.jit.is_tracing():
+        onnx: Any = torch.onnx
+        if onnx.is_in_onnx_export() and not onnx._internal.registration.registry.get_function_group(op):
+            require_onnx_export()
+            raise NotImplementedError(f"to export {op} to ONNX, pass dynamo=True and opset_version=20")
+
+
+def require_onnx_export() -> None:
+    require_torch(2, 8, "exporting mmops's ops to ONNX")
 
 
 def is_known(condition: Any) -> bool:

@@ -1,8 +1,10 @@
 """Skipping a test on a torch that lacks what it needs."""
 
 import pytest
-import torch
+
+from mmops._versions import TORCH
 
 
 def needs_torch(version, what):
-    return pytest.mark.skipif(torch.__version__ < version, reason=f"{what} needs torch {version}")
+    too_old = tuple(map(int, version.split("."))) > TORCH
+    return pytest.mark.skipif(too_old, reason=f"{what} needs torch {version}")

@@ -115,6 +115,7 @@ def _call_eagerly(op: TensorOp, args: Args) -> Any:
             return autograd.Transformed.apply(
                 autograd.Call(op, op.overloads, args[count:], pin.name), *tensors
             )
+        _versions.refuse_default_onnx_exporter(f"mmops::{op.name}")
         return op.overload(*args) if pin.name is None else op.overload(*args, pin.name)
     if lists:
         passed = list(args)

@@ -28,7 +28,10 @@ def run(options: argparse.Namespace) -> int:
     from mmops.testing.report import Report
 
     if options.simulate_mlu:
-        simulate_mlu()
+        try:
+            simulate_mlu()
+        except RuntimeError as error:
+            raise UsageError(str(error)) from error
     try:
         cases = list(conformance.cases([options.backend], options.ops, options.device))
     except ValueError as error:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmops import _versions
 from mmops._core import torch_private
 from mmops.layout._letters import Layout, as_letters, check_rank
 
@@ -180,6 +181,7 @@ def _register_container(kind: type, field: str) -> None:
 
     kind.__module__ = "mmops.layout"  # Pickles name the public module, which will not move.
     torch_private.register_container(kind, flatten, unflatten, field if single else None)
+    _versions.register_container_with_fx(kind, flatten)
 
 
 _register_container(LayoutTensor, "_data")

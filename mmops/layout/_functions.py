@@ -71,7 +71,7 @@ def _call_tagged(
 ) -> Any:
     inputs = {name: each if isinstance(each, str) else each(args[0]) for name, each in stated_inputs.items()}
     outputs = [(each if isinstance(each, str) else each(args[0]), like) for each, like in stated_outputs]
-    named = [*zip(names, args, strict=False), *kwargs.items()]
+    named = [*zip(names[: len(args)], args[: len(names)], strict=True), *kwargs.items()]
     given = dict(named)
     positional = len(named) - len(kwargs)
 

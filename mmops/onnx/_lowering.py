@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmops import ops  # noqa: F401 (defines the ops)
+from mmops import _versions, ops  # noqa: F401 (defines the ops)
 from mmops._core import registry, torch_private
 from mmops._core.op import Function
 from mmops._core.torch_op import TensorOp
@@ -44,6 +44,7 @@ def node(
     **attributes: Any,
 ) -> Tensor:
     """Write one ONNX operator. Its result has the dtype of its first input, unless `dtype` is given."""
+    _versions.require_onnx_export()
     first = inputs[0]
     assert first is not None
     result = torch.onnx.ops.symbolic(operator, inputs, attributes, dtype=dtype or first.dtype, shape=shape)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmops import _versions
 from mmops.ops._checks import FLOAT_DTYPES, INTEGER_DTYPES, as_float, as_int, check_tensor
 
 
@@ -43,7 +44,7 @@ def as_labels(name: str, labels: Tensor, boxes: Tensor) -> Tensor:
     check_tensor(name, labels, (boxes.shape[0],), dtypes=dtypes, beside=boxes)
     # Labels cut from a table of detections are floats. Equal values have equal bits, once -0 is 0.
     # ONNX can't read bits, so an exported model takes them for whole numbers.
-    if labels.is_floating_point() and not torch.compiler.is_exporting():
+    if labels.is_floating_point() and not _versions.is_exporting():
         wide = labels.detach().to(torch.promote_types(labels.dtype, torch.float32)) + 0.0
         labels = wide.view(torch.int64 if wide.dtype == torch.float64 else torch.int32)
     return labels.long()

@@ -40,7 +40,7 @@ def _replace_items(container: Any, changes: dict[Any, Any]) -> Any:
         clone = copy.copy(container)
         for key, value in changes.items():
             clone[key] = value
-    except (TypeError, KeyError):  # It is read-only, or looks its missing attributes up as keys.
+    except (TypeError, NotImplementedError, KeyError):  # It is read-only, or looks attributes up as keys.
         is_dict = isinstance(container, dict)
         return type(container)({**container, **changes} if is_dict else _replace_in_list(container, changes))
     if getattr(container, "__dict__", None) is container:  # The usual way to make keys attributes.

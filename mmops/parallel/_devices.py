@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from mmops import _versions
+
 Device = torch.device | str | int
 Devices = Iterable[Device] | Device
 
@@ -69,8 +71,7 @@ def _parse(value: Any, name: str) -> torch.device:
 
 
 def _accelerator() -> str:
-    device = torch.accelerator.current_accelerator()
-    return device.type if device else "cuda"
+    return _versions.accelerator_type() or "cuda"
 
 
 def _count(device_type: str) -> int:

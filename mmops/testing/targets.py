@@ -7,16 +7,14 @@ from collections.abc import Iterator
 
 import torch
 
+from mmops import _versions
 from mmops._core import registry
 from mmops._core.registry import Backend
 
 
 def devices() -> list[torch.device]:
     """Return the host, then each device present of every type that has a backend or is the accelerator."""
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    types = [backend.device_type for backend in registry.list_backends()] + [
-        accelerator.type if accelerator else None
-    ]
+    types = [*(backend.device_type for backend in registry.list_backends()), _versions.accelerator_type()]
     return [device for each in dict.fromkeys(["cpu", *types]) if each for device in _devices_of_type(each)]
 
 

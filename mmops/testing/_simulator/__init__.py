@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import torch
 
+from mmops import _versions
 from mmops._core import registry
 
 _MOST_DEVICES = 64
@@ -19,6 +20,7 @@ def simulate_mlu(devices: int = 2) -> None:
     undone, it breaks `pin_memory`, and it excludes `torch_mlu`: use a process of its own. Only the
     calling thread can run backward passes, and `.to("mlu")` with no index always means `mlu:0`.
     """
+    _versions.require_torch(2, 10, "the simulated MLU")
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
     from mmops.testing._simulator import kernels, memory
