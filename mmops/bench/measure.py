@@ -61,7 +61,7 @@ def measure(workload: Workload, device: torch.device, seconds: float, growth: bo
     del ours
     if contest.limit:
         result.limit, calls["limit"] = contest.limit
-    times = _median_ms(calls, device, seconds)
+    times = median_ms(calls, device, seconds)
     result.ms, result.limit_ms, result.peers_ms = times.pop("mmops"), times.pop("limit", None), times
     result.ratio = min(times.values()) / result.ms if times else None
     result.scratch_mb = scratch_mb(contest.ours, device)
@@ -70,7 +70,7 @@ def measure(workload: Workload, device: torch.device, seconds: float, growth: bo
         result.max_scratch_mb = REFERENCE_SCRATCH_MB
     if growth and workload.max_growth:
         sizes = {"small": contest.ours, "large": _build(workload, Setup(device, scale=10)).ours}
-        times = _median_ms(sizes, device, seconds)
+        times = median_ms(sizes, device, seconds)
         result.growth, result.max_growth = times["large"] / times["small"], workload.max_growth
     return result
 
@@ -80,7 +80,7 @@ def _build(workload: Workload, setup: Setup) -> Contest:
     return workload.build(setup)
 
 
-def _median_ms(calls: dict[str, Call], device: torch.device, seconds: float) -> dict[str, float]:
+def median_ms(calls: dict[str, Call], device: torch.device, seconds: float) -> dict[str, float]:
     """Let the contenders take turns, so that a change in the machine's speed reaches them all."""
     synchronize = torch.get_device_module(device.type).synchronize
     samples: dict[str, list[float]] = {name: [] for name in calls}

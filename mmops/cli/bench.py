@@ -26,7 +26,12 @@ _PACKAGES = ("torch", "numba", "triton", "torchvision", "onnxruntime", "shapely"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help="ops or workloads (default: all)")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="WORKLOAD",
+        help="ops, workloads, or host_time for that of the cuda backend (default: all)",
+    )
     parser.add_argument("--device", default="cpu", type=str.lower)
     parser.add_argument("--backend", help="pin this backend")
     parser.add_argument("--threads", type=worker_count, help="for every contender (default: torch's)")
@@ -40,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from mmops.bench.host_time import measure_host_time
     from mmops.bench.measure import measure
     from mmops.bench.workload import find_workloads
     from mmops.testing import devices
@@ -51,7 +57,8 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"--json must name a file in a folder that exists, got {options.json!r}")
     device = present[options.device]
     try:
-        workloads = find_workloads(options.names, device.type)
+        host_rows, names = _split_host_rows(options)
+        workloads = find_workloads(names, device.type) if names or not options.names else []
         pin = mmops.use_backend(options.backend) if options.backend else contextlib.nullcontext()
     except ValueError as error:
         raise UsageError(str(error)) from error
@@ -61,6 +68,7 @@ def run(options: argparse.Namespace) -> int:
     with pin:
         running = with_progress(workloads, [each.name for each in workloads])
         results = [measure(each, device, options.seconds, options.growth) for each in running]
+    results += [measure_host_time(each, options.seconds) for each in with_progress(host_rows, host_rows)]
     report = _report(results, device, options.backend)
     if options.json == "-":
         print(json.dumps(report, indent=2))
@@ -73,6 +81,21 @@ def run(options: argparse.Namespace) -> int:
     for name, reason in {name: why for each in results for name, why in each.absent_peers.items()}.items():
         print(f"{name} was not timed ({reason}); the extra 'bench' installs it")
     return 0
+
+
+def _split_host_rows(options: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """Return the rows of host time that are wanted, and the other names."""
+    from mmops.bench.host_time import GROUP, ROWS, why_not_measurable
+
+    if not options.names:
+        return [] if options.backend not in (None, "cuda") or why_not_measurable() else list(ROWS), []
+    named = [each.lower() for each in options.names if each.lower().startswith(GROUP)]
+    if unknown := [each for each in named if each != GROUP and each not in ROWS]:
+        raise ValueError(f"unknown workload {unknown[0]!r}; those of host time are: {', '.join(ROWS)}")
+    if named and (reason := why_not_measurable()):
+        raise ValueError(f"{GROUP} can't be measured: {reason}")
+    others = [each for each in options.names if each.lower() not in named]
+    return [each for each in ROWS if GROUP in named or each in named], others
 
 
 def _report(results: list[Result], device: torch.device, backend: str | None) -> dict[str, Any]:

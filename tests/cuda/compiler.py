@@ -1,4 +1,4 @@
-"""Compiling, with no GPU, exactly what a call would launch."""
+"""Finding what a call launches, and compiling it with no GPU."""
 
 import contextlib
 import dataclasses
@@ -11,36 +11,53 @@ from unittest import mock
 import torch
 import triton
 from torch.utils._pytree import tree_map_only
-from triton._C.libtriton import ir
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.backends.nvidia.compiler import CUDABackend
 
 import mmops
-from mmops._core.select import plan_route
+from mmops._core import run, select
+from mmops.backends.cuda._runtime.launch import Launcher
+from mmops.bench.stand_in import IdleDriver, standing_in
 from mmops.bench.workload import Setup, find_workloads
 from mmops.testing import Make, temporary_backend
 from mmops.testing.sample import inputs_of
+from tests.cuda.device import cuda_device, deterministic
+from tests.cuda.emulator import stopping_at_ptx
 from tests.cuda.kernels import kernel_of, triton_ops
 
 ARCHITECTURES = (90, 80)
+_assemble = CUDABackend.make_cubin
 
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
     """One specialisation of a kernel: what Triton would compile for a launch."""
 
-    function: triton.JITFunction
-    key: str
-    details: dict = dataclasses.field(compare=False, repr=False)
+    launcher: Launcher
+    specialisation: tuple  # For each parameter, its type and its constant value or alignment.
+    keywords: tuple
+    launch: tuple = dataclasses.field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, launcher, args, options):
+        bind = launcher.jitted.device_caches[triton.runtime.driver.active.get_current_device()][-1]
+        _, specialisation, keywords = bind(*args, **options)
+        return cls(launcher, tuple(specialisation), tuple(keywords.items()), (args, options))
 
     def __str__(self):
-        names = self.function.arg_names
-        constants = {names[path[0]]: value for path, value in self.details["constants"].items()}
-        return f"{self.function.__name__} for {' '.join(self.pointer_types)} with {constants}"
+        return f"{self.function.__name__} for {' '.join(self.pointer_types)} with {self.constants}"
+
+    @property
+    def function(self):
+        return self.launcher.jitted
+
+    @property
+    def constants(self):
+        named = zip(self.function.arg_names, self.specialisation, strict=True)
+        return {name: value for name, (kind, value) in named if kind == "constexpr"}
 
     @property
     def pointer_types(self):
-        return tuple(each for each in self.details["signature"].values() if "*" in each)
+        return tuple(kind for kind, _ in self.specialisation if "*" in kind)
 
     @property
     def precision(self):
@@ -50,96 +67,76 @@ class Variant:
     @property
     def switches(self):
         """The constants that choose between paths of the code, unlike those that size it."""
-        return tuple(str(each) for each in self.details["constants"].values() if type(each) is not int)
-
-    def _source_and_options(self):
-        details = self.details
-        source = ASTSource(self.function, details["signature"], details["constants"], details["configs"][0])
-        names = ("num_warps", "num_stages", "enable_fp_fusion", "maxnreg")
-        return source, {name: getattr(details["specialization_data"], name) for name in names}
-
-    def check_types(self):
-        """Run the compiler's front end alone, which is quick and finds what the interpreter forgives."""
-        source, options = self._source_and_options()
-        target, context = GPUTarget("cuda", ARCHITECTURES[0], 32), ir.context()
-        backend = make_backend(target)
-        options = backend.parse_options(options)
-        ir.load_dialects(context)
-        backend.load_dialects(context)
-        code = backend.get_codegen_implementation(options)
-        assert source.make_ir(target, options, code, backend.get_module_map(), context).verify()
+        return tuple(str(each) for each in self.constants.values() if type(each) is not int)
 
     def compile(self, architecture):
         """Return the compiled kernel. Its `asm` holds "ttgir" and "ptx", among others."""
-        source, options = self._source_and_options()
-        return triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+        with standing_in(IdleDriver(architecture)), stopping_at_ptx():
+            return self.launcher.compile(*self.launch)
 
 
 def resources(compiled):
-    """Return a thread's use of "REG", "STACK" and "LOCAL". A spilled register is put on the stack."""
+    """Assemble the PTX, and return a thread's "REG", "STACK" and "LOCAL". A spill goes to the stack."""
+    target = compiled.metadata.target
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
+        file.write(_assemble(CUDABackend(target), compiled.asm["ptx"], {}, compiled.metadata, target.arch))
         file.flush()
         report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name])
     return {name: int(count) for name, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", report.decode())}
 
 
-class _NoDriver:
-    def get_current_device(self):
-        return "none"
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", ARCHITECTURES[0], 32)
-
-
 @contextlib.contextmanager
-def recorded_launches():
-    """Yield a list that gets the `Variant` of each launch. No kernel runs, and nothing is compiled."""
-    variants = []
+def _recorded_launches(executed):
+    variants, launch = [], Launcher._launch
 
-    def record(*, key, fn, compile, **_):
-        variants.append(Variant(fn.jit_function, str(key), compile))
-        return True
+    def record(launcher, programs, *args, **options):
+        variants.append(Variant.of(launcher, args, options))
+        if executed:
+            launch(launcher, programs, *args, **options)
 
-    with (
-        mock.patch.object(triton.runtime.driver, "_active", _NoDriver()),
-        mock.patch.object(triton.knobs.runtime, "jit_cache_hook", record),
-        # This hands the hook the launch's options. As JSON, Triton 3.6 fails on a step that is an argument.
-        mock.patch.object(triton.runtime.jit, "serialize_specialization_data", lambda *parts: parts[4]),
-    ):
+    with mock.patch.object(Launcher, "_launch", record):
         yield variants
 
 
-def variants_of_call(op, args):
-    """Return what the kernel and each of its backwards launch for normalised arguments.
+def _to(device, args):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device), args)
 
-    They get meta tensors, so reading a value, which would stall a GPU's stream, raises. Only an op whose
-    result has a size that depends on the data is exempt; there the tensors that a kernel would write
-    stay as they were made.
+
+def _call_with_backwards(op, args):
+    if op.is_trivial(args) or select.choose(op, args, "cuda")[0] is None:
+        return
+    with torch.no_grad():
+        returned, route = run.forward(op, args, "cuda")
+        results = [returned] if op.single_output else returned
+        upstream = [torch.ones_like(results[at]) for at in op.differentiable_results]
+        saved = [results[at] for at in op.saved_results]
+        needed = [args[at] is not None for at in op.differentiable]
+        for is_exact in {each.deterministic for each in route.kernel.backwards}:
+            with deterministic(is_exact):
+                run.backward(op, upstream, args, saved, needed, route)
+
+
+def _reads_from_device(op, args):
+    sizes = [size for shape in op.shapes(args) for size in shape]
+    return op.waits_for_host or kernel_of(op).device == "cpu" or not all(type(each) is int for each in sizes)
+
+
+def variants_of_call(op, args):
+    """Return what the kernel and each of its backwards launch for normalised arguments. None is run.
+
+    They get meta tensors, so reading a value, which would stall a GPU's stream, raises. An op that says
+    that it waits is exempt; there the tensors that a kernel would write stay as they were made.
     """
-    kernel = kernel_of(op)
-    backend = mmops.Backend("stand-in", None)
-    backend._kernels[op.name] = kernel
-    dtypes = tuple(None if each is None else each.dtype for each in args[: len(op.tensors)])
-    route = plan_route(op, backend, "cpu", dtypes, True)
-    if isinstance(route, str) or op.is_trivial(args) or (kernel.unsupported and kernel.unsupported(*args)):
-        return []
-    if all(None not in shape for shape in op.shapes(args)):
-        args = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), args)
-    with torch.no_grad(), recorded_launches() as variants:
-        args = route.convert(args)
-        results = kernel.function(*args)
-        for backward in kernel.backwards:
-            needed = tuple(args[at] is not None for at in op.differentiable)
-            upstream = torch.empty_like(results if op.single_output else results[0])
-            backward.function(
-                route.fit(upstream, upstream.dtype, True),
-                *args,
-                **({"needs_grad": needed} if backward.takes_needs_grad else {}),
-            )
+    device = "cpu" if _reads_from_device(op, args) else "meta"
+    with standing_in(IdleDriver(), device), _recorded_launches(executed=False) as variants:
+        _call_with_backwards(op, _to(device, args))
+    return variants
+
+
+def _variants_of_run(op, args):
+    """The same for an op whose later launches depend on what the earlier ones wrote."""
+    with cuda_device() as device, _recorded_launches(executed=True) as variants:
+        _call_with_backwards(op, _to(device, args))
     return variants
 
 
@@ -154,8 +151,8 @@ def _benchmarked_calls():
     recorder = mmops.Backend("recorder", "cpu")
 
     def record(op, *args):
-        moves = all(None not in shape for shape in op.shapes(args))
-        calls[op.name].append(tree_map_only(torch.Tensor, lambda t: t.to("meta") if moves else t, args))
+        if not _reads_from_device(op, args):
+            calls[op.name].append(_to("meta", args))
         raise _Reached
 
     for op in triton_ops().values():
@@ -169,7 +166,7 @@ def _benchmarked_calls():
 
 @functools.cache
 def main_variants(name):
-    """Return what an op launches at the sizes of its benchmarks, in each dtype."""
+    """Return what an op launches at the sizes of its benchmarks, in each dtype, unless it waits."""
     op, variants = triton_ops()[name], []
     for dtype in inputs_of(name).dtypes:
         for args in _benchmarked_calls()[name]:
@@ -194,5 +191,6 @@ def sample_variants(name):
                 args = op.normalise(*sample.args, **sample.kwargs)
             except ValueError:  # It is answered without a kernel.
                 continue
-            variants += variants_of_call(op, args)
+            if not sample.host_raises:
+                variants += (_variants_of_run if _reads_from_device(op, args) else variants_of_call)(op, args)
     return list(dict.fromkeys(variants))

@@ -25,6 +25,15 @@ def cuda_device():
         yield torch.device("cpu")
 
 
+@contextlib.contextmanager
+def deterministic(on=True):
+    torch.use_deterministic_algorithms(on)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def on_cuda(test):
     """Run `test(device, ...)` pinned to the cuda backend."""
 

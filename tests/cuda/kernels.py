@@ -10,7 +10,7 @@ import mmops
 from mmops._core import registry
 from mmops.backends import cuda
 
-pytest.importorskip("triton", reason="triton is not installed")
+pytest.importorskip("triton", "3.4", reason="Triton 3.4 or later is not installed")
 
 
 def kernel_of(op):

@@ -1,4 +1,4 @@
-"""Every Triton kernel, in every dtype, compiled ahead of time for sm_80 and sm_90."""
+"""Every Triton kernel, assembled for sm_80 and sm_90."""
 
 import importlib
 import pkgutil
@@ -31,35 +31,31 @@ def _first_of_each(variants, *kinds):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("op", triton_ops())
 def test_compiles_without_spills(op, architecture):
-    """Each dtype of each kernel, at the benchmarks' sizes where they reach it; for sm_90 each path too."""
-    respects = ("precision", "switches") if architecture == 90 else ("precision",)
+    """Each kernel in float32 and a half type, at the benchmarks' sizes where they reach it.
+
+    For sm_80 each path too, since the conformance suite has compiled those as far as PTX.
+    """
+    left_out, respects = (
+        ("*fp16", ["precision"]) if architecture == 90 else ("*bf16", ["precision", "switches"])
+    )
     variants = _first_of_each(main_variants(op) + sample_variants(op), *respects)
     if not variants:
-        pytest.skip(f"{op} is made of torch calls")
+        pytest.skip(f"{op} launches no Triton kernel")
     for variant in variants:
+        is_first = variant is next(each for each in variants if each.function is variant.function)
+        if not is_first and variant.precision & {left_out, "*fp64"}:
+            continue
         compiled = variant.compile(architecture)
         used = resources(compiled)
         print(f"{variant}: {used}, {compiled.metadata.shared} bytes shared")
         assert compiled.metadata.shared <= _SHARED_BYTES, str(variant)
         # CUDA's sine and cosine keep a table on the stack, for huge angles.
-        allowed = 32 if "__cudart_i2opi" in compiled.asm["ptx"] else 0
-        if "*fp64" not in variant.precision:
-            assert used["STACK"] + used["LOCAL"] <= allowed, f"{variant} spills: {used}"
-
-
-@pytest.mark.parametrize("op", triton_ops())
-def test_each_path_has_sound_types(op):
-    """The interpreter lets a loop change a variable's dtype, and never makes a size of 1 a constant."""
-    variants = sample_variants(op)
-    wide = [each for each in variants if "*fp64" in each.precision]
-    risky = {
-        (each.function, each.pointer_types, each.switches, *each.details["constants"]): each
-        for each in wide or variants
-    }
-    if not risky:
-        pytest.skip(f"{op} is made of torch calls")
-    for variant in risky.values():
-        variant.check_types()
+        allowed = (
+            40
+            if "__cudart_i2opi_d" in compiled.asm["ptx"]
+            else 32 * ("__cudart_i2opi" in compiled.asm["ptx"])
+        )
+        assert used["STACK"] + used["LOCAL"] <= allowed, f"{variant} spills: {used}"
 
 
 def test_no_kernel_escapes():
@@ -69,7 +65,7 @@ def test_no_kernel_escapes():
     unreached = {each.fn for each in functions if isinstance(each, triton.JITFunction)}
     variants = [each for op in triton_ops() for each in main_variants(op) + sample_variants(op)]
     reached = [each.function for each in variants]
-    reached += [value for each in variants for value in each.details["constants"].values()]
+    reached += [value for each in variants for value in each.constants.values()]
     while reached:
         function = reached.pop()
         if isinstance(function, triton.JITFunction) and function.fn in unreached:

@@ -50,4 +50,4 @@ def test_64_bit_indices_compile():
     assert len(large) == 3
     for variant in large:
         assert "'INDEX': triton.language.int64" in str(variant)
-        variant.check_types()
+        variant.compile(80)

@@ -1,4 +1,4 @@
-"""Triton kernels. A module whose name starts with an underscore holds steps that kernels share.
+"""Triton kernels. The packages whose names start with an underscore hold steps that kernels share.
 
 With `TRITON_INTERPRET=1` they run in Triton's interpreter, and serve CPU tensors while pinned.
 """
@@ -16,12 +16,29 @@ from mmops import Backend
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
+def _why_too_old(device: torch.device) -> str | None:
+    if device.type != "cuda" or INTERPRETED:
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"Triton needs compute capability 7.0, and {device} has {major}.{minor}" if major < 7 else None
+
+
 def _why_no_device() -> str | None:
     if not torch.cuda.is_available():
         built = torch.backends.cuda.is_built()
         return "torch finds no CUDA device" if built else "this build of torch has no CUDA"
-    major, minor = min(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
-    return f"Triton needs compute capability 7.0, and a device has {major}.{minor}" if major < 7 else None
+    reasons = [_why_too_old(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+    return reasons[0] if all(reasons) else None
+
+
+def why_no_triton() -> str | None:
+    """Return why the kernels can't be compiled here, for any device, or None."""
+    if importlib.util.find_spec("triton") is None:
+        return "triton is not installed (torch brings it on Linux)"
+    version = importlib.import_module("triton").__version__  # Several distributions provide the module.
+    if tuple(map(int, version.split(".")[:2])) < (3, 4):
+        return f"the kernels need Triton 3.4, which comes with torch 2.8, and this is {version}"
+    return None
 
 
 def _why_no_launcher() -> str | None:
@@ -36,10 +53,9 @@ def _why_no_launcher() -> str | None:
 
 
 def _unavailable() -> str | None:
-    no_device = None if INTERPRETED else _why_no_device()
-    if importlib.util.find_spec("triton") is None:
-        return ", and ".join(filter(None, [no_device, "triton is not installed (torch brings it on Linux)"]))
-    return None if INTERPRETED else no_device or _why_no_launcher()
+    if INTERPRETED:
+        return why_no_triton()
+    return ", and ".join(filter(None, [_why_no_device(), why_no_triton()])) or _why_no_launcher()
 
 
 backend = Backend(
@@ -48,4 +64,5 @@ backend = Backend(
     kernels=__name__,
     unavailable=_unavailable,
     emulated_on="cpu" if INTERPRETED else None,
+    unavailable_on=_why_too_old,
 )

@@ -23,7 +23,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.backends.nvidia.driver import CudaDriver, CudaLauncher
 
-from mmops.backends import cuda
+from mmops.backends.cuda._runtime import launch
+from mmops.bench.stand_in import standing_in
 from tests.cuda.emulator.build import build
 
 # The last whose `tl.dot` is `mma`. From sm_90 on it is `wgmma`, which the table lacks.
@@ -116,13 +117,13 @@ def emulated():
     """Let Triton launch kernels on CPU tensors, and the `cuda` backend serve them while it is pinned."""
     if torch.cuda.is_available():
         raise RuntimeError("the emulator replaces libcuda, which torch is using: run on the GPU instead")
-    triton.runtime.driver.set_active(_driver())
-    with stopping_at_ptx(), mock.patch.multiple(cuda.backend, emulated_on="cpu", _unavailable=None):
-        cuda.backend._forget_availability()
-        try:
-            yield
-        finally:
-            cuda.backend._forget_availability()
+    # A kernel that does not compile must fail its test, and not fall back.
+    with (
+        standing_in(_driver()),
+        stopping_at_ptx(),
+        mock.patch.object(launch, "KernelUnavailable", RuntimeError),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Declaring and launching Triton kernels."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.compiler import CompiledKernel
+
+from mmops import KernelUnavailable
+from mmops.backends.cuda import INTERPRETED
+from mmops.backends.cuda._runtime.kept_kernels import KeptKernels
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 # A launch option. Left to itself, NVIDIA's assembler spills a few registers to fit more warps.
@@ -29,14 +35,41 @@ class Launcher:
         parameters = inspect.signature(function).parameters.values()
         sizes = [each.name for each in parameters if str(each.annotation).endswith(("int32", "int64"))]
         self.jitted = triton.jit(function, do_not_specialize=sizes)
+        self._kept = KeptKernels(self.jitted)
 
     def __getitem__(self, programs: int) -> Callable[..., None]:
-        def launch(first: Tensor, *args: Any, **options: Any) -> None:
-            # The interpreter computes with NumPy, which would warn of each NaN in a masked lane.
-            with torch.cuda.device_of(first), np.errstate(all="ignore"):
-                self.jitted[(programs,)](first, *args, enable_fp_fusion=False, **options)
+        return functools.partial(self._launch, programs)
 
-        return launch
+    def _launch(self, programs: int, *args: Any, **options: Any) -> None:
+        if args[0].is_cuda and args[0].get_device() != torch.cuda.current_device():
+            with torch.cuda.device_of(args[0]):
+                return self._launch(programs, *args, **options)
+        if self._kept.launch(programs, args, options):
+            return
+        if not INTERPRETED:
+            self._kept.keep(self._load(args, options), args, options)
+        with np.errstate(all="ignore"):  # The interpreter would warn of each NaN in a masked lane.
+            self.jitted[(programs,)](*args, enable_fp_fusion=False, **options)
+
+    def compile(self, args: tuple[Any, ...], options: dict[str, Any]) -> CompiledKernel:
+        """Return the variant for these arguments and the current device."""
+        return self.jitted.warmup(*args, grid=(1,), enable_fp_fusion=False, **options)
+
+    def _load(self, args: tuple[Any, ...], options: dict[str, Any]) -> CompiledKernel:
+        """Do all that precedes a launch, so that the call can go elsewhere if some of it fails.
+
+        Earlier launches of the same call have written only to tensors that it made, which are dropped.
+        """
+        try:
+            compiled = self.compile(args, options)
+            compiled[(1, 1, 1)]  # This builds the launcher, and loads the binary.
+        except Exception as error:
+            cause: BaseException = error
+            while cause.__cause__ is not None:  # An error in a step is wrapped once for each caller.
+                cause = cause.__cause__
+            reason = f"Triton can't build {self.jitted.__name__}: {type(cause).__name__}: {cause}"
+            raise KernelUnavailable(reason) from error
+        return compiled
 
 
 def kernel(function: Callable[..., None]) -> Launcher:
