@@ -40,6 +40,22 @@ from mmops.ops.roi_align_rotated import RoIAlignRotated, roi_align_rotated
 from mmops.ops.roi_pool import RoIPool, roi_pool
 from mmops.ops.saconv import SAConv2d
 from mmops.ops.soft_nms import soft_nms
+from mmops.ops.sparse_conv import (
+    SparseConv2d,
+    SparseConv3d,
+    SparseConvTranspose2d,
+    SparseConvTranspose3d,
+    SparseInverseConv2d,
+    SparseInverseConv3d,
+    SubMConv2d,
+    SubMConv3d,
+    sparse_convolution,
+    sparse_weight_layout,
+)
+from mmops.ops.sparse_modules import SparseModule, SparseSequential
+from mmops.ops.sparse_pool import SparseMaxPool2d, SparseMaxPool3d, sparse_max_pool
+from mmops.ops.sparse_rulebook import sparse_rulebook
+from mmops.ops.sparse_structure import SparseConvTensor, scatter_nd
 from mmops.ops.ssd_random_crop import ssd_random_crop
 from mmops.ops.sync_bn import SyncBatchNorm
 from mmops.ops.transpose import transpose
@@ -71,6 +87,19 @@ __all__ = [
     "SigmoidFocalLoss",
     "SimpleRoIAlign",
     "SoftmaxFocalLoss",
+    "SparseConv2d",
+    "SparseConv3d",
+    "SparseConvTensor",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseInverseConv2d",
+    "SparseInverseConv3d",
+    "SparseMaxPool2d",
+    "SparseMaxPool3d",
+    "SparseModule",
+    "SparseSequential",
+    "SubMConv2d",
+    "SubMConv3d",
     "SumCell",
     "SyncBatchNorm",
     "batched_nms",
@@ -98,9 +127,14 @@ __all__ = [
     "roi_align",
     "roi_align_rotated",
     "roi_pool",
+    "scatter_nd",
     "sigmoid_focal_loss",
     "soft_nms",
     "softmax_focal_loss",
+    "sparse_convolution",
+    "sparse_max_pool",
+    "sparse_rulebook",
+    "sparse_weight_layout",
     "ssd_random_crop",
     "transpose",
 ]

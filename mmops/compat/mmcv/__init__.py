@@ -9,6 +9,7 @@ import sys
 import mmops.ops
 from mmops.compat._inherit import python_path
 from mmops.compat.mmcv.finder import FINDER, is_served
+from mmops.ops import sparse_conv
 from mmops.ops._conv_block import CONFIG_NAMES
 
 
@@ -46,6 +47,10 @@ def install() -> None:
 def _register_layers() -> None:
     from mmengine.registry import MODELS
 
-    for config_name, class_name in CONFIG_NAMES.items():
-        if config_name not in MODELS.module_dict:  # A project's own layer of that name stays.
-            MODELS.register_module(config_name, module=getattr(mmops.ops, class_name))
+    layers = {name: getattr(mmops.ops, class_name) for name, class_name in CONFIG_NAMES.items()}
+    layers |= {
+        name: getattr(sparse_conv, name) for name in sparse_conv.__all__ if name.endswith(("2d", "3d", "4d"))
+    }
+    for name, layer in layers.items():
+        if name not in MODELS.module_dict:  # A project's own layer of that name stays.
+            MODELS.register_module(name, module=layer)

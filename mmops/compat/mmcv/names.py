@@ -87,8 +87,17 @@ _SUBMODULE_ONLY = {
     "roi_align": "RoIAlignFunction",
     "roi_align_rotated": "RoIAlignRotatedFunction",
     "roi_pool": "RoIPoolFunction",
-    "sparse_functional": "indice_conv indice_inverse_conv indice_maxpool indice_subm_conv",
-    "sparse_ops": "get_conv_output_size get_deconv_output_size get_indice_pairs",
+    "sparse_conv": "SparseConv4d SparseConvolution SubMConv4d",
+    "sparse_functional": (
+        "SparseConvFunction SparseInverseConvFunction SparseMaxPoolFunction SubMConvFunction "
+        "indice_conv indice_inverse_conv indice_maxpool indice_subm_conv"
+    ),
+    "sparse_modules": "RemoveGrid ToDense",
+    "sparse_ops": (
+        "fused_indice_conv get_conv_output_size get_deconv_output_size get_indice_pairs indice_conv "
+        "indice_conv_backward indice_maxpool indice_maxpool_backward"
+    ),
+    "sparse_pool": "SparseMaxPool",
     "upfirdn2d": "downsample2d",
 }
 # What `mmcv.parallel` exports, in mmcv 1.x, the last to have it.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-import sys
+import importlib.util
 from typing import Any, NoReturn
 
 from torch import nn
@@ -23,6 +23,10 @@ _FUNCTIONS = {
     "RoIPool": "roi_pool",
     "SigmoidFocalLoss": "sigmoid_focal_loss",
     "SoftmaxFocalLoss": "softmax_focal_loss",
+    "SparseConv": "indice_conv",
+    "SparseInverseConv": "indice_inverse_conv",
+    "SparseMaxPool": "indice_maxpool",
+    "SubMConv": "indice_subm_conv",
 }
 
 
@@ -44,7 +48,10 @@ def resolve(module: str, name: str) -> Any:
         return getattr(nn, name)
     if name in mmops.ops.__all__:
         return getattr(mmops.ops, name)
-    submodule = sys.modules.get(module.replace("mmcv", "mmops", 1))
+    own = module.replace("mmcv", "mmops", 1)
+    submodule = (
+        importlib.import_module(own) if module.count(".") == 2 and importlib.util.find_spec(own) else None
+    )
     if name in getattr(submodule, "__all__", ()):
         return getattr(submodule, name)
     function = _FUNCTIONS.get(name.removesuffix("Function"))

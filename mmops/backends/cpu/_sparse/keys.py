@@ -1,0 +1,120 @@
+"""Sites as sorted int64 keys, with a field of bits for each column.
+
+A field has room for the padding, so a step off the grid gives a key that no site has. A tap is then one
+offset for all sites, and moving a sorted list by it leaves it sorted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array
+from mmops.backends.cpu._runtime.scratch import indices
+
+
+class Fields(NamedTuple):
+    """For each column of a site, the sample first: where its field starts, and its bits from there."""
+
+    shifts: Array
+    masks: Array
+
+
+class Axis(NamedTuple):
+    """A layer's options along one axis, and that axis's field."""
+
+    shift: int
+    mask: int
+    out_size: int
+    kernel_size: int
+    stride: int
+    padding: int
+    dilation: int
+    transposed: bool
+
+
+def fields_for(sizes: Sequence[int]) -> Fields:
+    widths = [size.bit_length() for size in sizes]
+    shifts = [sum(widths[column + 1 :]) for column in range(len(widths))]
+    return Fields(np.array(shifts, np.int64), np.array([(1 << width) - 1 for width in widths], np.int64))
+
+
+@kernel
+def pack(keys: Array, sites: Array, fields: Fields) -> bool:
+    """Fill `keys`, and tell whether they are sorted."""
+    columns, last, is_sorted = len(fields.shifts), -1, True
+    for row in range(len(keys)):
+        key = 0
+        for column in range(columns):
+            key |= int(sites[np.uintp(row * columns + column)]) << fields.shifts[column]
+        keys[row], last, is_sorted = key, key, is_sorted & (key > last)
+    return is_sorted
+
+
+@kernel
+def unpack(sites: Array, keys: Array, fields: Fields) -> None:
+    columns = len(fields.shifts)
+    for row in range(len(keys)):
+        for column in range(columns):
+            sites[np.uintp(row * columns + column)] = (
+                keys[row] >> fields.shifts[column] & fields.masks[column]
+            )
+
+
+@kernel
+def scaled(keys: Array, fields: Fields, factors: Array) -> Array:
+    """Return the keys of the sites with each column multiplied by its factor."""
+    result = indices(len(keys))
+    for row in range(len(keys)):
+        key = 0
+        for column in range(len(factors)):
+            key += (keys[row] & fields.masks[column] << fields.shifts[column]) * factors[column]
+        result[row] = key
+    return result
+
+
+@kernel
+def reach_along(keys: Array, axis: Axis) -> Array:
+    """Return, sorted and distinct, the keys that sorted `keys` reach through the taps of one axis.
+
+    One axis after another, this finds a layer's output sites with no sort and no list of all candidates.
+    """
+    reached, moved = indices(0), indices(len(keys))
+    for tap in range(axis.kernel_size):
+        count = _move(moved, keys, axis, tap * axis.dilation - axis.padding)
+        merged = indices(len(reached) + count)
+        reached = merged[: _merge(merged, reached, moved[:count])]
+    return reached
+
+
+@step
+def _move(moved: Array, keys: Array, axis: Axis, offset: int) -> int:
+    """Write the keys of the outputs that one tap reaches, and return how many. No branch depends on a key."""
+    count = 0
+    for row in range(len(keys)):
+        position = keys[row] >> axis.shift & axis.mask
+        if axis.transposed:
+            reached, is_whole = position * axis.stride + offset, True
+        else:
+            reached = int(np.uintp(max(position - offset, 0)) // np.uintp(axis.stride))
+            is_whole = reached * axis.stride + offset == position
+        moved[np.uintp(count)] = keys[row] + (reached - position << axis.shift)
+        count += is_whole & (reached >= 0) & (reached < axis.out_size)
+    return count
+
+
+@step
+def _merge(merged: Array, left: Array, right: Array) -> int:
+    """Write the union of two sorted lists of distinct keys, and return its length."""
+    count = in_left = in_right = 0
+    while (in_left < len(left)) & (in_right < len(right)):
+        one, other = left[np.uintp(in_left)], right[np.uintp(in_right)]
+        merged[np.uintp(count)] = min(one, other)
+        count, in_left, in_right = count + 1, in_left + (one <= other), in_right + (other <= one)
+    rest = left[in_left:] if in_left < len(left) else right[in_right:]
+    for at in range(len(rest)):
+        merged[np.uintp(count + at)] = rest[at]
+    return count + len(rest)
