@@ -154,11 +154,16 @@ def test_func_transforms_give_eagers_gradients(name):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_a_forward_mode_tangent_is_refused(name):
-    first, *rest = next(dispatched(name))
+    args, at = next(dispatched(name)), OPS[name].differentiable[0]
+    first = args[at]
+
+    def call(tensor):
+        return OPS[name](*args[:at], tensor, *args[at + 1 :])
+
     refused = pytest.raises(NotImplementedError, match=f"{name} has no forward-mode derivative")
     with refused:
-        torch.func.jvp(lambda x: OPS[name](x, *rest), (first,), (torch.ones_like(first),))
+        torch.func.jvp(call, (first,), (torch.ones_like(first),))
     with forward_ad.dual_level():
-        OPS[name](first, *rest)
+        call(first)
         with refused:
-            OPS[name](forward_ad.make_dual(first, torch.ones_like(first)), *rest)
+            call(forward_ad.make_dual(first, torch.ones_like(first)))

@@ -17,6 +17,15 @@ from mmops.ops.deform_roi_pool import (
 from mmops.ops.diff_iou_rotated import diff_iou_rotated_2d, diff_iou_rotated_3d
 from mmops.ops.flip import flip
 from mmops.ops.focal_loss import SigmoidFocalLoss, SoftmaxFocalLoss, sigmoid_focal_loss, softmax_focal_loss
+from mmops.ops.iou3d import (
+    boxes_iou3d,
+    boxes_iou_bev,
+    boxes_overlap_bev,
+    nms3d,
+    nms3d_normal,
+    nms_bev,
+    nms_normal_bev,
+)
 from mmops.ops.masked_conv import MaskedConv2d, masked_conv2d
 from mmops.ops.merge_cells import BaseMergeCell, ConcatCell, GlobalPoolingCell, SumCell
 from mmops.ops.modulated_deform_conv import (
@@ -33,12 +42,16 @@ from mmops.ops.nms import batched_nms, nms
 from mmops.ops.nms_match import nms_match
 from mmops.ops.nms_rotated import nms_quadri, nms_rotated
 from mmops.ops.point_sample import SimpleRoIAlign, point_sample, rel_roi_point_to_rel_img_point
+from mmops.ops.points_in_boxes import points_in_boxes_all, points_in_boxes_cpu, points_in_boxes_part
 from mmops.ops.psa_mask import PSAMask
 from mmops.ops.python_function import python_function
 from mmops.ops.roi_align import RoIAlign, roi_align
 from mmops.ops.roi_align_rotated import RoIAlignRotated, roi_align_rotated
 from mmops.ops.roi_pool import RoIPool, roi_pool
+from mmops.ops.roiaware_pool3d import RoIAwarePool3d
+from mmops.ops.roipoint_pool3d import RoIPointPool3d
 from mmops.ops.saconv import SAConv2d
+from mmops.ops.scatter_points import DynamicScatter, dynamic_scatter
 from mmops.ops.soft_nms import soft_nms
 from mmops.ops.sparse_conv import (
     SparseConv2d,
@@ -59,6 +72,7 @@ from mmops.ops.sparse_structure import SparseConvTensor, scatter_nd
 from mmops.ops.ssd_random_crop import ssd_random_crop
 from mmops.ops.sync_bn import SyncBatchNorm
 from mmops.ops.transpose import transpose
+from mmops.ops.voxelize import Voxelization, voxelization
 
 __all__ = [
     "CARAFE",
@@ -72,6 +86,7 @@ __all__ = [
     "DeformConv2dPack",
     "DeformRoIPool",
     "DeformRoIPoolPack",
+    "DynamicScatter",
     "GlobalPoolingCell",
     "MaskedConv2d",
     "ModulatedDeformConv2d",
@@ -82,6 +97,8 @@ __all__ = [
     "PSAMask",
     "RoIAlign",
     "RoIAlignRotated",
+    "RoIAwarePool3d",
+    "RoIPointPool3d",
     "RoIPool",
     "SAConv2d",
     "SigmoidFocalLoss",
@@ -102,10 +119,14 @@ __all__ = [
     "SubMConv3d",
     "SumCell",
     "SyncBatchNorm",
+    "Voxelization",
     "batched_nms",
     "bbox_overlaps",
     "box_iou_quadri",
     "box_iou_rotated",
+    "boxes_iou3d",
+    "boxes_iou_bev",
+    "boxes_overlap_bev",
     "carafe",
     "carafe_naive",
     "convert_color",
@@ -113,15 +134,23 @@ __all__ = [
     "deform_roi_pool",
     "diff_iou_rotated_2d",
     "diff_iou_rotated_3d",
+    "dynamic_scatter",
     "flip",
     "masked_conv2d",
     "modulated_deform_conv2d",
     "multi_scale_deformable_attn_pytorch",
     "nms",
+    "nms3d",
+    "nms3d_normal",
+    "nms_bev",
     "nms_match",
+    "nms_normal_bev",
     "nms_quadri",
     "nms_rotated",
     "point_sample",
+    "points_in_boxes_all",
+    "points_in_boxes_cpu",
+    "points_in_boxes_part",
     "python_function",
     "rel_roi_point_to_rel_img_point",
     "roi_align",
@@ -137,4 +166,5 @@ __all__ = [
     "sparse_weight_layout",
     "ssd_random_crop",
     "transpose",
+    "voxelization",
 ]

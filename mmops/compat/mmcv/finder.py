@@ -8,6 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from mmops.compat.mmcv import extension
 from mmops.compat.mmcv.names import EXPORTED, SUBMODULES
 from mmops.compat.mmcv.objects import missing, resolve
 
@@ -24,7 +25,8 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         if name == _EXTENSION:
-            vars(module)["__getattr__"] = _compiled_function
+            served = {member: getattr(extension, member) for member in extension.__all__}
+            vars(module).update(served, __getattr__=_missing_function)
             return
         if name in SUBMODULES:
             objects = {member: resolve(name, member) for member in SUBMODULES[name]}
@@ -44,7 +46,7 @@ def is_served(module: ModuleType) -> bool:
     return getattr(module, "__loader__", None) is FINDER
 
 
-def _compiled_function(name: str) -> Any:
+def _missing_function(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(f"module {_EXTENSION!r} has no attribute {name!r}")
     return missing(_EXTENSION, name)

@@ -87,6 +87,8 @@ _SUBMODULE_ONLY = {
     "roi_align": "RoIAlignFunction",
     "roi_align_rotated": "RoIAlignRotatedFunction",
     "roi_pool": "RoIPoolFunction",
+    "roiaware_pool3d": "RoIAwarePool3dFunction",
+    "roipoint_pool3d": "RoIPointPool3dFunction",
     "sparse_conv": "SparseConv4d SparseConvolution SubMConv4d",
     "sparse_functional": (
         "SparseConvFunction SparseInverseConvFunction SparseMaxPoolFunction SubMConvFunction "

@@ -20,6 +20,8 @@ _FUNCTIONS = {
     "ModulatedDeformConv2d": "modulated_deform_conv2d",
     "RoIAlign": "roi_align",
     "RoIAlignRotated": "roi_align_rotated",
+    "RoIAwarePool3d": "roiaware_pool3d",
+    "RoIPointPool3d": "roipoint_pool3d",
     "RoIPool": "roi_pool",
     "SigmoidFocalLoss": "sigmoid_focal_loss",
     "SoftmaxFocalLoss": "softmax_focal_loss",

@@ -1,0 +1,174 @@
+"""Finding the points in a 3D box, in the order of their indices, without testing them all.
+
+Along x and along y, a cloud is cut into slabs. A bitmap index of a block of points has, for each slab, a bit
+for every point in an earlier slab. Four such rows give the points in a box's bounding rectangle, 64 at a
+time, and only those are tested. The first and last slabs are unbounded, so any grid gives the same result.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.memory import Array, as_array
+from mmops.backends.cpu._runtime.scratch import clear
+from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
+from mmops.backends.cpu._simd.lanes import lowest_bit
+
+BLOCK = 4096
+WORK_PER_POINT = 60
+_SLABS = 64
+_ROWS = 2 * (_SLABS + 1)
+_SAMPLED_POINTS = 256
+# The columns of a prepared box.
+X, Y, BOTTOM, DX, DY, DZ, COS, SIN = range(8)
+
+
+class Scene(NamedTuple):
+    """A batch of clouds and their boxes, in one dtype.
+
+    Attributes:
+        points: `(B, N, 3)`.
+        boxes: `(B, T, 8)`, with the cosine and sine for the yaw.
+        grids: `(B, 2, 2)`: for x and y, where the second slab starts, and the slabs in a unit of length.
+        spans: `(B, T, 2, 2)`: for x and y, the rows of an index that bound a box. Equal if it holds nothing.
+    """
+
+    points: Array
+    boxes: Array
+    grids: Array
+    spans: Array
+
+
+def prepare(points: Tensor, boxes: Tensor) -> Scene:
+    """Take clouds `(B, N, 3)` and boxes `(B, T, 7)`."""
+    dtype = torch.promote_types(points.dtype, boxes.dtype)
+    clouds, given = as_array(points.to(dtype)), as_array(boxes.to(dtype))
+    batch, count, _ = given.shape
+    prepared, spans = np.empty((batch, count, 8), given.dtype), np.empty((batch, count, 2, 2), np.int64)
+    scene = Scene(clouds, prepared, np.empty((batch, 2, 2)), spans)
+    _prepare(scene, given)
+    return scene
+
+
+@step
+def _slab(position: float, grid: Array) -> int:
+    return int(min(max(0.0, (position - grid[0]) * grid[1] + 1), _SLABS - 1.0))
+
+
+@step
+def _bounds(box: Array, axis: int) -> tuple[float, float]:
+    """Return a box's extent along x or y, widened by more than `local_offsets` can be off."""
+    length, width = np.float64(box[DX]), np.float64(box[DY])
+    reach = (length * abs(box[COS + axis]) + width * abs(box[SIN - axis])) / 2 + (length + width) * 1e-6
+    return box[axis] - reach, box[axis] + reach
+
+
+@kernel
+def _prepare(scene: Scene, given: Array) -> None:
+    for cloud in range(len(given)):
+        points, boxes = scene.points[cloud], scene.boxes[cloud]
+        for at in range(len(boxes)):
+            finite = True
+            for column in range(7):
+                boxes[at, column] = given[cloud, at, column]
+                finite &= abs(boxes[at, column]) < math.inf
+            yaw = np.float64(boxes[at, COS]) if finite else math.nan
+            boxes[at, COS], boxes[at, SIN] = math.cos(yaw), math.sin(yaw)
+        for axis in range(2):
+            # Where boxes and points both are, so that one far box, or one far point, leaves the slabs thin.
+            box_low, box_high, low, high = math.inf, -math.inf, math.inf, -math.inf
+            for at in range(len(boxes)):
+                first, last = _bounds(boxes[at], axis)
+                box_low, box_high = min(box_low, first), max(box_high, last)
+            for at in range(0, len(points), len(points) // _SAMPLED_POINTS + 1):
+                low, high = min(low, points[at, axis]), max(high, points[at, axis])
+            low, high, grid = max(low, box_low), min(high, box_high), scene.grids[cloud, axis]
+            grid[0], grid[1] = low, (_SLABS - 2.01) / (high - low) if high - low > 1e-30 else 0.0
+            for at in range(len(boxes)):
+                first, last = _bounds(boxes[at], axis)
+                row, span = axis * (_SLABS + 1), scene.spans[cloud, at, axis]
+                span[0] = row + _slab(first, grid)
+                span[1] = row + _slab(last, grid) + 1 if first <= last else span[0]
+
+
+@step
+def index_size(scene: Scene) -> int:
+    """Return the number of int64 in the index of one block."""
+    return _ROWS * ((min(scene.points.shape[1], BLOCK) + 63) // 64)
+
+
+@step
+def index_block(index: Array, scene: Scene, cloud: int, block: int) -> None:
+    words, points = len(index) // _ROWS, scene.points[cloud, block * BLOCK : (block + 1) * BLOCK]
+    x_grid, y_grid = scene.grids[cloud, 0], scene.grids[cloud, 1]
+    clear(index)
+    for at in range(len(points)):
+        x_row, y_row = _slab(points[at, 0], x_grid) + 1, _slab(points[at, 1], y_grid) + _SLABS + 2
+        index[x_row * words + (at >> 6)] |= 1 << (at & 63)
+        index[y_row * words + (at >> 6)] |= 1 << (at & 63)
+    # The rows of y start from all the points, which the difference of two rows cancels.
+    for row in range(1, _ROWS):
+        earlier, later = index[(row - 1) * words : row * words], index[row * words : (row + 1) * words]
+        for word in range(words):
+            later[word] ^= earlier[word]
+
+
+def index_clouds(scene: Scene) -> Array:
+    """Return the index of every block, `(B, blocks, index_size)`."""
+    batch, count, _ = scene.points.shape
+    indexes = np.empty((batch, -(-count // BLOCK), index_size.python(scene)), np.int64)
+    run_tasks(_index_clouds, thread_count(batch * count * WORK_PER_POINT), indexes, scene)
+    return indexes
+
+
+@kernel
+def _index_clouds(queue: Array, indexes: Array, scene: Scene) -> None:
+    batch, blocks, _ = indexes.shape
+    task = take(queue)
+    while task < batch * blocks:
+        index_block(indexes[task // blocks, task % blocks], scene, task // blocks, task % blocks)
+        task = take(queue)
+
+
+@step
+def local_offsets(point: Array, box: Array) -> tuple[float, float]:
+    """Return how far a point is from a box's centre, along its length and its width."""
+    east, north = point[0] - box[X], point[1] - box[Y]
+    return east * box[COS] + north * box[SIN], north * box[COS] - east * box[SIN]
+
+
+@step
+def find_in_block(found: Array, index: Array, scene: Scene, cloud: int, block: int, at_box: int) -> int:
+    """Write the indices of a block's points in a box to `found`, and return how many they are."""
+    words, points, box = len(index) // _ROWS, scene.points[cloud], scene.boxes[cloud, at_box]
+    span = scene.spans[cloud, at_box]
+    left, right = index[span[0, 0] * words :], index[span[0, 1] * words :]
+    near, far = index[span[1, 0] * words :], index[span[1, 1] * words :]
+    length, width, bottom, top = box[DX], box[DY], box[BOTTOM], box[BOTTOM] + box[DZ]
+    count = 0
+    for word in range(words):
+        candidates = (left[word] ^ right[word]) & (near[word] ^ far[word])
+        while candidates:
+            bit = lowest_bit(candidates)
+            candidates ^= 1 << bit
+            at = block * BLOCK + word * 64 + bit
+            along, across = local_offsets(points[at], box)
+            found[count], z = at, points[at, 2]
+            count += (abs(along) < length / 2) & (abs(across) < width / 2) & (z >= bottom) & (z <= top)
+    return count
+
+
+@step
+def find_in_cloud(found: Array, indexes: Array, scene: Scene, cloud: int, at_box: int, enough: int) -> int:
+    """As `find_in_block`, for block after block until `enough` points are found."""
+    count = 0
+    for block in range(indexes.shape[1]):
+        if count < enough:
+            count += find_in_block(found[count:], indexes[cloud, block], scene, cloud, block, at_box)
+    return count
