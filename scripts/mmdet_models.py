@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
-from mmengine import Config, DefaultScope, MessageHub, MMLogger
+from mmengine import Config, DefaultScope, MessageHub, MMLogger, Registry
 from mmengine.model import revert_sync_batchnorm
 from mmengine.runner import CheckpointLoader
 from mmengine.structures import InstanceData, PixelData
@@ -64,15 +64,15 @@ def without_downloads(config: Any) -> Any:
     return result
 
 
-def made_small(config: Any) -> Any:
-    """Return a model's config with few boxes, queries and points. The layers stay as they are."""
+def made_small(config: Any, keep: Collection[str] = ()) -> Any:
+    """Return a model's config with few boxes, queries and points. Layers and the keys in `keep` stay."""
     if isinstance(config, list | tuple):
-        return type(config)(map(made_small, config))
+        return type(config)(made_small(each, keep) for each in config)
     if not isinstance(config, dict):
         return config
-    result = type(config)({key: made_small(value) for key, value in config.items()})
+    result = type(config)({key: made_small(value, keep) for key, value in config.items()})
     for key, value in config.items():
-        if key in _LIMITS and isinstance(value, int | float):
+        if key in _LIMITS and key not in keep and isinstance(value, int | float):
             result[key] = min(value, _LIMITS[key])
         elif key == "batch_augments":  # They pad or resize to the size of real images.
             result[key] = None
@@ -80,13 +80,13 @@ def made_small(config: Any) -> Any:
 
 
 @contextlib.contextmanager
-def as_in_a_runner() -> Iterator[None]:
+def as_in_a_runner(scope: str = "mmdet") -> Iterator[None]:
     """Give models what they expect of a Runner. A call that no tuned kernel serves raises."""
     MMLogger.get_current_instance().setLevel("ERROR")
     MessageHub.get_current_instance().update_info_dict({"epoch": 0, "iter": 0})
     previous = mmops.set_fallback("error")
     try:
-        with DefaultScope.overwrite_default_scope("mmdet"):
+        with DefaultScope.overwrite_default_scope(scope):
             yield
     finally:
         mmops.set_fallback(previous)
@@ -113,7 +113,7 @@ def recycled_random_weights() -> Iterator[None]:
         yield
 
 
-def build(config: Any) -> torch.nn.Module:
+def build(config: Any, registry: Registry = MODELS) -> torch.nn.Module:
     torch.manual_seed(0)
     np.random.seed(0)
     refusal = RuntimeError("the config still names pretrained weights")
@@ -121,7 +121,7 @@ def build(config: Any) -> torch.nn.Module:
         recycled_random_weights(),
         mock.patch.object(CheckpointLoader, "load_checkpoint", side_effect=refusal),
     ):
-        model = MODELS.build(config)
+        model = registry.build(config)
         model.init_weights()
     # torch's SyncBatchNorm refuses the CPU. A Runner in one process does the same.
     return revert_sync_batchnorm(model)
