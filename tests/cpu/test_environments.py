@@ -1,12 +1,10 @@
-"""The CPU kernels under threads, forks, and caches in any state."""
+"""The CPU kernels under threads, forks, and whatever else a process may do."""
 
 import ctypes
 import gc
 import multiprocessing
 import os
 import platform
-import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +12,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import mmops
 from mmops.ops import batched_nms, deform_roi_pool, roi_align
 from mmops.testing import assert_close
 
@@ -31,14 +28,6 @@ def train_step(seed):
     offset = torch.randn(60, 2, 7, 7, generator=generator, requires_grad=True)
     pooled = deform_roi_pool(input, torch.nn.functional.pad(dets[:, :4], (1, 0)), offset, 7)
     return [kept, pooled.detach(), *torch.autograd.grad(pooled, [input, offset], pooled.detach())]
-
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 def test_results_are_the_same_in_every_bit_for_any_number_of_threads(threads):
@@ -73,6 +62,46 @@ def test_a_forked_child_that_keeps_the_thread_count(threads):
     child.start()
     child.join(120)
     assert child.exitcode == 0
+
+
+FORK_FIRST = """
+import os, signal, torch
+
+def child():
+    from mmops.backends.cpu._runtime.threads import thread_count
+    from mmops.ops import roi_align
+    input = torch.from_numpy(ones)
+    rois = torch.tensor([[0.0, 2, 3, 40, 45]] * 100)
+    print(thread_count(1e9), set(roi_align(input, rois, 7).numpy().round(4).ravel().tolist()), flush=True)
+
+torch.set_num_threads(2)
+ones = (torch.zeros(1, 96, 50, 60) + 1).numpy()
+if not os.fork():
+    signal.alarm(600)
+    child()
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only GNU's OpenMP hangs after a fork")
+def test_a_forked_child_of_a_parent_that_ran_only_torchs_threads(in_new_process):
+    assert in_new_process(FORK_FIRST) == "1 {1.0}"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only GNU's OpenMP hangs after a fork")
+def test_a_worker_that_imports_torch_after_the_fork_has_threads(in_new_process):
+    program = """
+import os
+if not os.fork():
+    import torch
+    from mmops.backends.cpu._runtime.threads import thread_count
+    torch.set_num_threads(2)
+    print(thread_count(1e9), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert in_new_process(program) == "2"
 
 
 def test_inference_mode_and_a_second_backward_pass(host_backend):
@@ -121,56 +150,3 @@ def test_the_far_end_of_more_than_two_to_the_31_elements():
     assert input.numel() > 2**31
     pooled = roi_align(input, torch.tensor([[2.0, 4090, 4090, 4096, 4096]]), 2)
     assert_close(pooled, roi_align(corner, torch.tensor([[0.0, 2, 2, 8, 8]]), 2))
-
-
-SORT = """
-import numpy as np
-from mmops.backends.cpu._boxes.sorting import sort_by
-order = np.arange(3)
-sort_by(order, np.array([7, 9, 2]))
-print(order.tolist(), "loaded" if sort_by.stats.cache_hits else "compiled")
-"""
-
-
-@pytest.fixture
-def install(tmp_path):
-    """A copy of the package with no kernel cache."""
-    shutil.copytree(
-        Path(mmops.__file__).parent, tmp_path / "mmops", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    return tmp_path
-
-
-def start(install, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"} | variables
-    return subprocess.Popen(
-        [sys.executable, "-c", SORT], cwd=install, env=environment, stdout=subprocess.PIPE
-    )
-
-
-def outcome(process):
-    order, _, how = process.communicate(timeout=300)[0].decode().strip().rpartition(" ")
-    assert order == "[2, 0, 1]"
-    return how
-
-
-def test_a_cache_that_is_filled_at_once_then_damaged_then_outdated(install):
-    for process in [start(install) for _ in range(3)]:
-        outcome(process)
-    assert outcome(start(install)) == "loaded"
-    (file,) = install.rglob("*.nbc")
-    file.write_bytes(file.read_bytes()[:500])
-    assert outcome(start(install)) == "compiled"
-    shared_step = install / "mmops/backends/cpu/_runtime/scratch.py"
-    shared_step.write_text(shared_step.read_text().replace("size), 64)", "size), 128)"))
-    assert outcome(start(install)) == "compiled"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="sets the user's cache folder the Linux way")
-def test_a_read_only_install_caches_for_the_user_or_not_at_all(install):
-    # A file in the folder's place blocks root too, which permissions do not.
-    blocked = install / "mmops/backends/cpu/__pycache__"
-    blocked.touch()
-    assert outcome(start(install, XDG_CACHE_HOME=str(install / "user"))) == "compiled"
-    assert len(list((install / "user").rglob("*.nbc"))) == 1
-    assert outcome(start(install, XDG_CACHE_HOME=str(blocked / "user"))) == "compiled"

@@ -6,7 +6,11 @@ from mmops import Backend
 
 
 def _unavailable() -> str | None:
-    return None if importlib.util.find_spec("numba") else "numba is not installed"
+    if not importlib.util.find_spec("numba"):
+        return "numba is not installed"
+    from mmops.backends.cpu._runtime.numba_private import WHY_UNAVAILABLE
+
+    return WHY_UNAVAILABLE
 
 
 backend = Backend("cpu", device_type="cpu", kernels=__name__, unavailable=_unavailable)

@@ -15,10 +15,9 @@ from torch import Tensor
 
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._runtime import memory
-from mmops.backends.cpu._runtime.fan_out import PARALLEL_FOR, fan_out
 from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import Array
-from mmops.backends.cpu._runtime.threads import thread_count
+from mmops.backends.cpu._runtime.threads import run_parts, thread_count
 from mmops.backends.cpu._simd import byte_runs
 from mmops.backends.cpu._simd.vectors import pick
 
@@ -139,13 +138,11 @@ def _kernel_for(weights: tuple[int, ...], sources: int, interleaved: bool) -> An
                     convert_block(to, to_at + n * to_step, of, of_at + n * of_step, plane)
             at += count
 
-    def convert(parallel_for: int, threads: int, to: int, of: int, pixels: int, plane: int) -> None:
+    def convert(begin: int, end: int, to: int, of: int, pixels: int, plane: int) -> None:
         """Convert images of `plane` pixels each."""
-        arrays = byte_runs.array_at(to, pixels * targets), byte_runs.array_at(of, pixels * sources)
-        fan_out(parallel_for, threads, -(-pixels // _LANES), convert_blocks, (*arrays, plane))
+        target, source = byte_runs.array_at(to, pixels * targets), byte_runs.array_at(of, pixels * sources)
+        convert_blocks(begin, end, target, source, plane)
 
-    # The disk cache tells kernels apart by their names.
-    convert.__qualname__ = "_".join(map(str, ["interleaved" if interleaved else "planar", sources, *weights]))
     return kernel(convert)
 
 
@@ -158,5 +155,6 @@ def convert_color(x: Tensor, dim: int, weights: Sequence[int]) -> Tensor:
     convert = _kernel_for(tuple(weights), sources, plane == 1)
     pixels = x.numel() // sources
     threads = thread_count(pixels * (sources + shape[dim]))
-    convert(PARALLEL_FOR, threads, result.data_ptr(), x.data_ptr(), pixels, pixels if plane == 1 else plane)
+    blocks, addresses = -(-pixels // _LANES), (result.data_ptr(), x.data_ptr())
+    run_parts(convert, threads, blocks, *addresses, pixels, pixels if plane == 1 else plane)
     return result

@@ -18,10 +18,9 @@ from torch import Tensor
 
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._runtime import memory
-from mmops.backends.cpu._runtime.fan_out import PARALLEL_FOR, fan_out
 from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import Array
-from mmops.backends.cpu._runtime.threads import thread_count
+from mmops.backends.cpu._runtime.threads import run_parts, thread_count
 from mmops.backends.cpu._simd import byte_runs
 from mmops.backends.cpu._simd.lanes import prefetch
 from mmops.backends.cpu._simd.vectors import pick
@@ -137,12 +136,9 @@ def _flip_pixels(at: int, end: int, to: Array, of: Array, outer: Array, width: i
 
 
 @kernel
-def _flip(
-    parallel_for: int, threads: int, to: int, of: int, size: int, outer: Array, width: int, pixel: int
-) -> None:
+def _flip(begin: int, end: int, to: int, of: int, size: int, outer: Array, width: int, pixel: int) -> None:
     """`outer` has the size of each axis before the line's, negated where it is flipped."""
-    arrays = byte_runs.array_at(to, size), byte_runs.array_at(of, size)
-    fan_out(parallel_for, threads, size // pixel, _flip_pixels, (*arrays, outer, width, pixel))
+    _flip_pixels(begin, end, byte_runs.array_at(to, size), byte_runs.array_at(of, size), outer, width, pixel)
 
 
 @backend.kernel("flip")
@@ -156,16 +152,8 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     outer = np.array([-shape[dim] if dim in flipped else shape[dim] for dim in range(last)], np.int64)
     pixel = math.prod(shape[last + 1 :]) * x.element_size()
     size = x.nbytes
-    _flip(
-        PARALLEL_FOR,
-        thread_count(size),
-        result.data_ptr(),
-        x.data_ptr(),
-        size,
-        outer,
-        shape[last],
-        pixel,
-    )
+    addresses = result.data_ptr(), x.data_ptr()
+    run_parts(_flip, thread_count(size), size // pixel, *addresses, size, outer, shape[last], pixel)
     return result
 
 

@@ -24,7 +24,7 @@ from mmops.backends.cpu._pooling.staging import window_of
 from mmops.backends.cpu._runtime.jit import kernel_around, step
 from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._runtime.scratch import alike, clear, indices, scratch
-from mmops.backends.cpu._runtime.threads import take
+from mmops.backends.cpu._runtime.threads import take, thread_number
 from mmops.backends.cpu._simd.lanes import prefetch
 from mmops.backends.cpu._simd.rows import read_rows, write_rows
 from mmops.backends.cpu._simd.vectors import LANES, is_nan, where, whole_vectors
@@ -113,7 +113,7 @@ def spreading_kernel(room: Any, frame_of: Any, spread_bin: Any) -> Any:
 
     def spread(
         queue: Array,
-        sums: Array,
+        all_sums: Array,
         block: int,
         gradient: Array,
         layout: Any,
@@ -127,6 +127,8 @@ def spreading_kernel(room: Any, frame_of: Any, spread_bin: Any) -> Any:
     ) -> None:
         call = Pooling(*fields)
         bins, area, blocks = call.bins_y * call.bins_x, call.height * call.width, -(-call.channels // block)
+        own = thread_number(queue) * area * block
+        sums = all_sums[own : own + area * block]
         in_tile, lengths = bins_in_tile(block, upstream_layout[2]), room(call)
         tile = scratch(sums, in_tile * block)
         taps = indices(lengths[0]), scratch(sums, lengths[0]), indices(lengths[1])

@@ -96,11 +96,8 @@ def spread(
     block = min(-(-channels // (-(-threads // images) * LANES)) * LANES, CHANNELS_PER_TASK)
     gradient = memory.empty(input.shape, input.dtype, is_channels_last(input))
     rows = reached_rows(input, boxes, boxes[:0], fields) if reads else boxes[:0]
-
-    def with_scratch(queue: Any, *args: Any) -> None:
-        kernel(queue, flat(memory.empty([height * width * block], memory.summed_dtype(input))), block, *args)
-
     maps = flat(gradient), layout_of(gradient), flat(grad_output), layout_of(grad_output), rows
     threads = min(threads, images * -(-channels // block))
-    run_tasks(with_scratch, threads, *maps, nearby_order(boxes, fields), boxes, regions, fields)
+    sums = flat(memory.empty([threads * height * width * block], memory.summed_dtype(input)))
+    run_tasks(kernel, threads, sums, block, *maps, nearby_order(boxes, fields), boxes, regions, fields)
     return gradient

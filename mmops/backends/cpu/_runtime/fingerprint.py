@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,13 @@ _REGISTRARS = frozenset(
 
 def fingerprint(*roots: object) -> str:
     return hashlib.sha256(repr(_Walk().describe(roots)).encode()).hexdigest()
+
+
+@functools.cache
+def unique_name(function: FunctionType) -> str:
+    """Return an identifier: the function's module, its name and its fingerprint."""
+    name = f"{function.__module__.rpartition('.')[2]}_{function.__qualname__.replace('<locals>', '')}"
+    return f"{re.sub('[^0-9A-Za-z]+', '_', name)[:80]}_{fingerprint(function)[:16]}"
 
 
 class _Walk:
@@ -103,7 +111,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _is_ours(module: str) -> bool:
-    return module.partition(".")[0] not in _LIBRARIES
+    return module != __name__ and module.partition(".")[0] not in _LIBRARIES
 
 
 def _is_given(name: str) -> bool:

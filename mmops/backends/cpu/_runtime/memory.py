@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,21 +21,49 @@ WIDE_DTYPES = (torch.float32, torch.float64)
 # For kernels that reach their features through `vectors` alone. Otherwise the dispatcher widens a copy.
 ALL_DTYPES = (*WIDE_DTYPES, torch.bfloat16, *[torch.float16] * CONVERTS_FLOAT16)
 
-# Numba has no half floats, so they travel as these integers, which `vectors` converts on load and store.
-_HALF_AS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
+_NUMPY_DTYPES = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
+}
+# Numba has no half floats, so they travel as these integers, which `_simd` converts on load and store.
+_NUMPY_DTYPES |= {torch.bfloat16: np.dtype(np.int16), torch.float16: np.dtype(np.uint16)}
 _HOST = torch.device("cpu")
+
+
+class _Buffer(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """The memory from a tensor's first element on, which keeps the tensor alive.
+
+    `Tensor.numpy` would forbid resizing its storage for good, and DLPack's arrays are read-only in NumPy 1.
+    """
+
+    __slots__ = ("tensor",)
+
+
+def _buffer(tensor: Tensor) -> _Buffer:
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
+    address = tensor.data_ptr()
+    if not tensor.is_cpu or (not address and tensor.numel()):
+        raise RuntimeError(
+            f"a tensor of shape {tuple(tensor.shape)} has no memory on the host; was it freed?"
+        )
+    buffer = _Buffer.from_address(address)
+    buffer.tensor = tensor
+    return buffer
 
 
 def flat(tensor: Tensor) -> Array:
     """View a contiguous or `channels_last` tensor as a 1-D array, in the order of its memory."""
-    if tensor.dtype in _HALF_AS:
-        tensor = tensor.detach().view(_HALF_AS[tensor.dtype])
-    return tensor.numpy(force=tensor.requires_grad or tensor.is_neg()).ravel("K")
+    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
+        return np.ndarray(tensor.numel(), _NUMPY_DTYPES[tensor.dtype], _buffer(tensor))
+    return as_array(tensor).ravel("K")
 
 
 def as_array(tensor: Tensor) -> Array:
     """View a tensor as an array of its shape and strides."""
-    return tensor.numpy(force=True)
+    buffer, dtype = _buffer(tensor), _NUMPY_DTYPES[tensor.dtype]
+    strides = None if tensor.is_contiguous() else [each * dtype.itemsize for each in buffer.tensor.stride()]
+    return np.ndarray(tensor.shape, dtype, buffer, 0, strides)
 
 
 def to_tensor(array: Array) -> Tensor:
@@ -49,7 +80,7 @@ def empty(
 ) -> Tensor:
     """Allocate on the host. `sparse` says that little of it will be written, too little for huge pages."""
     size = math.prod(shape) * dtype.itemsize
-    if size < pages.SMALLEST or sparse or not pages.AVAILABLE:
+    if size < pages.SMALLEST or sparse or not pages.available():
         memory_format = torch.channels_last if channels_last else None
         return torch.empty(size=shape, dtype=dtype, memory_format=memory_format, device=_HOST)
     tensor = pages.allocate(size, dtype)

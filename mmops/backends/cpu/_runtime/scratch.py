@@ -7,7 +7,6 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
 
 from mmops.backends.cpu._simd.vectors import vector_of
 
@@ -21,7 +20,8 @@ def _allocate(dtype: Any, *parameters: Any) -> Any:
         memory = context.nrt.meminfo_alloc_aligned(builder, builder.mul(count, size), 64)
         data = builder.bitcast(context.nrt.meminfo_data(builder, memory), item.as_pointer())
         array = context.make_array(array_type)(context, builder)
-        return populate_array(array, data, [count], [size], size, memory)._getvalue()
+        context.populate_array(array, data=data, shape=[count], strides=[size], itemsize=size, meminfo=memory)
+        return array._getvalue()
 
     return array_type(*parameters, types.intp), generate
 
