@@ -53,6 +53,12 @@ def require_onnx_export() -> None:
     require_torch(2, 8, "exporting mmops's ops to ONNX")
 
 
+def allows_tf32() -> bool:
+    """Tell whether products on a GPU may round to TF32. The older flag raises once the newer is set."""
+    matmul = torch.backends.cuda.matmul
+    return matmul.fp32_precision == "tf32" if TORCH >= (2, 9) else matmul.allow_tf32
+
+
 def is_known(condition: Any) -> bool:
     """Evaluate a condition on sizes. While tracing, one on a size that depends on data is False."""
     if not torch.compiler.is_dynamo_compiling() and not isinstance(condition, torch.SymBool):

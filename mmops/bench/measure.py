@@ -55,7 +55,8 @@ def measure(workload: Workload, device: torch.device, seconds: float, growth: bo
             result.absent_peers[name] = str(error)
             continue
         try:
-            contest.compare(calls[name](), peer.expects() if peer.expects else ours)
+            theirs = _on_one_thread(calls[name]) if peer.races else calls[name]()
+            contest.compare(theirs, peer.expects() if peer.expects else ours)
         except AssertionError as error:
             raise AssertionError(f"{workload.name}: {name} and mmops disagree: {error}") from error
     del ours
@@ -73,6 +74,15 @@ def measure(workload: Workload, device: torch.device, seconds: float, growth: bo
         times = median_ms(sizes, device, seconds)
         result.growth, result.max_growth = times["large"] / times["small"], workload.max_growth
     return result
+
+
+def _on_one_thread(call: Call) -> object:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return call()
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _build(workload: Workload, setup: Setup) -> Contest:

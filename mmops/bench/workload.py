@@ -36,10 +36,12 @@ class Peer:
     Attributes:
         prepare: Imports the library and returns the call to time. Without the library it is left out.
         expects: What its result must equal, if not the result of mmops's timed call.
+        races: Whether its threads sometimes spoil its result. It is then compared on one, and timed on all.
     """
 
     prepare: Callable[[], Call]
     expects: Call | None = None
+    races: bool = False
 
 
 @dataclass

@@ -131,7 +131,7 @@ def _spconv(x: SparseConvTensor, layer: nn.Module, *channels: int, **options: ob
         inputs = x.features, x.indices, x.spatial_shape, x.batch_size
         return torch.no_grad()(lambda: theirs(spconv.SparseConvTensor(*inputs)))
 
-    return Peer(prepare)
+    return Peer(prepare, races=True)
 
 
 def _in_our_order(result: Tensor | SparseConvTensor, is_strided: bool) -> Tensor:
