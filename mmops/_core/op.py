@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -116,15 +117,27 @@ def parse_options(schema: str) -> list[Option]:
     return options
 
 
-class _Probe(threading.local):
+class _Diversion(threading.local):
     op: Op | None = None
+    answer: Callable[[Args], Any]
 
 
-probe = _Probe()
+diversion = _Diversion()
 
 
-class Intercepted(BaseException):
-    """Carries an op's normalised arguments out of its public function, before any kernel runs."""
+@contextlib.contextmanager
+def answered_by(op: Op, answer: Callable[[Args], Any]) -> Iterator[None]:
+    """In this thread, hand an op's checked arguments to `answer`, and not to a kernel."""
+    outer = dict(vars(diversion))
+    diversion.op, diversion.answer = op, answer
+    try:
+        yield
+    finally:
+        vars(diversion).update({"op": None, **outer})
+
+
+class _Intercepted(BaseException):
+    """Carries an op's arguments out of its public function."""
 
 
 class Op:
@@ -169,13 +182,15 @@ class Op:
 
     def normalise(self, *args: Any, **kwargs: Any) -> Args:
         """Run the public function's checks, and return the arguments that it would dispatch."""
-        probe.op = self
+
+        def intercept(dispatched: Args) -> NoReturn:
+            raise _Intercepted(*self.without_empty_optionals(dispatched))
+
         try:
-            self.public(*args, **kwargs)
-        except Intercepted as call:
+            with answered_by(self, intercept):
+                self.public(*args, **kwargs)
+        except _Intercepted as call:
             return call.args
-        finally:
-            probe.op = None
         raise ValueError(f"with these arguments, {self.name} is answered without calling its kernel")
 
     def device(self, args: Args) -> torch.device:
@@ -184,6 +199,9 @@ class Op:
 
     def device_type(self, args: Args) -> str:
         return self.device(args).type
+
+    def without_empty_optionals(self, args: Args) -> Args:
+        return args
 
     def is_trivial(self, args: Args) -> bool:
         """Tell whether a call has nothing to compute, and so needs no kernel."""

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from mmops import _versions
 from mmops._core import autograd, eager, run, select, torch_private
-from mmops._core.op import Args, Argument, Definition, Intercepted, Output, probe
+from mmops._core.op import Args, Argument, Definition, Output, diversion
 from mmops._core.registry import Kernel
 from mmops._core.select import pin
 
@@ -102,8 +102,8 @@ class TensorOp(Definition):
 def _call_eagerly(op: TensorOp, args: Args) -> Any:
     if op.check is not None:
         op.check(*args)
-    if probe.op is op:
-        raise Intercepted(*op.without_empty_optionals(args))
+    if diversion.op is op:
+        return diversion.answer(args)
     if torch_private.may_have_tangents():
         _refuse_tangents(op, args)
     types, count = tuple(map(type, args)), len(op.tensors)

@@ -12,7 +12,7 @@ from torch import Tensor
 from mmops._core import select
 from mmops._core.eager import never_compiled
 from mmops._core.errors import KernelUnavailable
-from mmops._core.op import Intercepted, Op, probe
+from mmops._core.op import Op, diversion
 from mmops._core.run import check_result, wrong_result
 from mmops._core.select import Route
 
@@ -26,8 +26,8 @@ class _CopyOp(Op):
     @never_compiled
     def run_kernel(self, tensors: list[Tensor], *rest: Any) -> tuple[Route, list[Tensor], Any]:
         """Return the route, the tensors as the kernel got them, and what it returned."""
-        if probe.op is self:
-            raise Intercepted(tensors, *rest)
+        if diversion.op is self:
+            diversion.answer((tensors, *rest))  # Only `normalise` diverts these ops, and it raises.
         given = [each.detach() if each.requires_grad else each for each in tensors]
         while True:
             route = select.select(self, (tensors, *rest), select.pin.name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,7 +19,9 @@ from mmops._core.select import choose, use_backend
 from mmops._core.torch_op import TensorOp
 from mmops.testing import calls
 from mmops.testing.closeness import assert_close
+from mmops.testing.expectation import expected_outcome
 from mmops.testing.layout_check import layouts
+from mmops.testing.process_checks import aliasing, compiled, replay, storage
 from mmops.testing.sample import Make, Sample, inputs_of
 
 
@@ -84,12 +85,6 @@ class Subject:
         return route is not None, "" if route else refusals[self.backend]
 
 
-@functools.cache
-def _reference_outcome(op: Op, dtype: torch.dtype, name: str) -> calls.Outcome:
-    sample = inputs_of(op.name).build_samples(Make("cpu", dtype, widen=True))[name]
-    return calls.run(op, REFERENCE, sample)
-
-
 def _assert_same(actual: calls.Outcome, expected: calls.Outcome, **options: Any) -> None:
     assert_close(actual.result, expected.result, msg=lambda text: f"result: {text}", **options)
     assert_close(actual.gradients, expected.gradients, msg=lambda text: f"gradient: {text}", **options)
@@ -123,10 +118,11 @@ def values(subject: Subject) -> None:
         elif not subject.has_reference:
             raise AssertionError("it needs `expected`, since the op has no `reference` kernel")
         if subject.has_reference and not sample.host_raises:
-            expected = _reference_outcome(subject.op, subject.dtype, sample.same_as or sample.name)
+            expected = expected_outcome(subject.op, subject.dtype, sample.same_as or sample.name)
             _assert_same(outcome, expected, check_dtype=False)
 
-    subject.for_samples(check, wanted=lambda sample: True)
+    takes_large = subject.dtype in (inputs_of(subject.op.name).dtypes[0], torch.float16)
+    subject.for_samples(check, wanted=lambda sample: takes_large or not sample.large)
 
 
 def strides(subject: Subject) -> None:
@@ -180,7 +176,7 @@ def determinism(subject: Subject) -> None:
         first = subject.run(sample)
         _assert_same(subject.run(sample), first, rtol=0, atol=0)
         if subject.has_reference:
-            _assert_same(first, _reference_outcome(subject.op, subject.dtype, sample.name), check_dtype=False)
+            _assert_same(first, expected_outcome(subject.op, subject.dtype, sample.name), check_dtype=False)
 
     was_on = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
@@ -255,6 +251,10 @@ def checks_for(op: Op, dtype: torch.dtype) -> list[Callable[[Subject], None]]:
         autocast: isinstance(op, TensorOp) and dtype in (torch.float32, torch.float16),
         opcheck: isinstance(op, TensorOp) and is_first,
         layouts: bool(op.tensors) and is_first,
+        aliasing: isinstance(op, TensorOp) and is_first,
+        storage: is_first,
+        compiled: isinstance(op, TensorOp) and is_first,
+        replay: isinstance(op, TensorOp) and op.check is not None and is_first,
         errors: is_first,
     }
     return [check for check, applied in applies.items() if applied]

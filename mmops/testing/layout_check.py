@@ -6,7 +6,6 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from mmops._core.op import Op
 from mmops._core.select import use_backend
@@ -14,7 +13,7 @@ from mmops.layout._containers import LayoutTensor, Tagged, tag
 from mmops.layout._convert import convert
 from mmops.layout._functions import ANY, at_rank
 from mmops.layout._letters import UNKNOWN
-from mmops.testing.calls import tensors_in
+from mmops.testing.calls import leaves_of, tensors_in
 from mmops.testing.closeness import assert_close
 from mmops.testing.sample import Sample
 
@@ -69,7 +68,7 @@ def _tagged(op: Op, arguments: dict[str, Any], rotate: bool) -> dict[str, Any]:
 
 
 def _results(returned: Any) -> list[LayoutTensor]:
-    results = tree_leaves(returned, is_leaf=lambda each: isinstance(each, Tagged))
+    results = leaves_of(returned)
     for at, result in enumerate(results):
         if not isinstance(result, LayoutTensor):
             raise AssertionError(f"result {at} has no layout: it is a {type(result).__name__}")

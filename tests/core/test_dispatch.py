@@ -1,5 +1,7 @@
 """Registration, priorities, pins and the fallback policy."""
 
+import signal
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -182,3 +184,69 @@ def test_a_wrong_name_raises_and_lists_the_valid_ones(call, message):
 
 def test_meta_tensors_give_the_shape():
     assert roi_align(INPUT.to("meta"), ROIS.to("meta"), (3, 5)).shape == (1, 2, 3, 5)
+
+
+def test_a_pin_decorates_a_function():
+    pinned = mmops.use_backend("reference")(chosen)
+    assert (pinned(), pinned(), chosen()) == ("reference", "reference", "cpu")
+
+
+def test_a_backend_may_refuse_one_device():
+    backend = mmops.Backend("acme", "cpu", priority=10, unavailable_on=lambda device: f"{device} is too old")
+    backend.kernel("roi_align")(lambda *_: 1 / 0)
+    with temporary_backend(backend):
+        assert "acme: unavailable on cpu: cpu is too old" in str(mmops.explain("roi_align", INPUT, ROIS, 2))
+
+
+def test_a_kernel_that_finds_itself_unavailable_is_asked_once():
+    backend, asked = mmops.Backend("acme", "cpu", priority=10), []
+
+    def unbuilt(*args):
+        asked.append(args)
+        raise mmops.KernelUnavailable("no compiler")
+
+    backend.kernel("roi_align")(unbuilt)
+    with temporary_backend(backend):
+        assert [roi_align(INPUT, ROIS, 2)[0, 0, 0, 0] for _ in range(2)] == [1.5625] * 2 and len(asked) == 1
+        with mmops.use_backend("acme"), pytest.raises(mmops.NoKernelError, match="on cpu: no compiler"):
+            roi_align(INPUT, ROIS, 2)
+
+
+def test_a_backward_that_finds_itself_unavailable_falls_back_under_the_policy(fallback):
+    backend, input = mmops.Backend("acme", "cpu", priority=10), INPUT.clone().requires_grad_()
+
+    @backend.kernel("roi_align")(lambda *_: torch.zeros(1, 2, 2, 2)).backward()
+    def unbuilt(*args):
+        raise mmops.KernelUnavailable("no compiler")
+
+    with temporary_backend(backend):
+        with pytest.warns(mmops.FallbackWarning, match="backward is unavailable on cpu: no compiler"):
+            assert torch.autograd.grad(roi_align(input, ROIS, 2).sum(), input)[0].sum() == 8
+        fallback("error")
+        with pytest.raises(mmops.NoKernelError, match="no compiler"):
+            roi_align(input, ROIS, 2).sum().backward()
+
+
+def test_a_training_step_asks_its_backend_once():
+    asked = []
+    with marking("acme", 1, unsupported=lambda *args: asked.append(args)):
+        roi_align(INPUT.clone().requires_grad_(), ROIS, 2).sum().backward()
+    assert len(asked) == 1
+
+
+@pytest.mark.parametrize("interrupt", ["signal.raise_signal(signal.SIGINT)", "raise KeyboardInterrupt"])
+def test_an_interrupt_while_kernels_are_imported_arrives_and_spoils_nothing(tmp_path, monkeypatch, interrupt):
+    backend = mmops.Backend("acme", "cpu", priority=10, kernels="acme_kernels")
+    (tmp_path / "acme_kernels.py").write_text(
+        "import os, signal, mmops\n"
+        "mmops.list_backends()[0].kernel('roi_align')(lambda *_: 1 / 0)\n"
+        f"if os.environ.pop('INTERRUPT', None): {interrupt}\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("INTERRUPT", "1")
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with temporary_backend(backend):
+        with pytest.raises(KeyboardInterrupt):
+            chosen()
+        assert chosen() == "acme" and signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    del sys.modules["acme_kernels"]

@@ -121,6 +121,39 @@ def test_nms_that_breaks_ties_the_other_way_fails():
     assert failures("nms", kernel).startswith("values")
 
 
+_buffer = torch.empty(10_000, dtype=torch.int64)
+
+
+def reuses_a_buffer(*args):
+    kept = reference_nms(*args)
+    return _buffer[: len(kept)].copy_(kept)
+
+
+def rounds_scores(boxes, scores, *options):
+    return reference_nms(boxes, scores.half().float(), *options)
+
+
+def stops_at_256(boxes, scores, *options):
+    return reference_nms(boxes[:256], scores[:256], *options)
+
+
+def goes_through_numpy(boxes, scores, *options):
+    return reference_nms(torch.from_numpy(boxes.numpy()), scores, *options)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (reuses_a_buffer, "aliasing: "),
+        (rounds_scores, "values: sample 'close scores'"),
+        (stops_at_256, "values: sample 'thousands of boxes'"),
+        (goes_through_numpy, "storage: sample 'crowd': the storage of an input"),
+    ],
+)
+def test_nms_that_is_right_on_small_inputs_one_at_a_time_fails(kernel, message):
+    assert failures("nms", kernel).startswith(message)
+
+
 def check(capsys, backend, *args):
     with temporary_backend(backend):
         status = main(["check", backend.name.upper(), *args])

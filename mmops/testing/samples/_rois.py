@@ -24,6 +24,13 @@ def maps(make: Make, channels: int = 3) -> Tensor:
     return make.feature(make.normal(2, channels, 7, 9))
 
 
+def many(make: Make) -> tuple[Tensor, Tensor]:
+    """Three maps, and hundreds of RoIs over them and their borders."""
+    corners = make.uniform(310, 2, low=-3, high=26)
+    rois = [make.uniform(310, 1, high=3).floor(), corners, corners + make.uniform(310, 2, low=0.5, high=9)]
+    return make.feature(make.normal(3, 19, 29, 33)), make.coordinate(torch.cat(rois, dim=1))
+
+
 def counting_map(make: Make) -> Tensor:
     return make.feature(torch.arange(1, 17).view(1, 1, 4, 4))
 

@@ -31,6 +31,7 @@ def samples(make: Make) -> Iterator[Sample]:
     yield known("no first boxes", [], flat, torch.empty(0, 3))
     yield known("no second boxes", flat, torch.empty(0, 4), torch.empty(3, 0))
     yield known("no pairs", [], [], torch.empty(0), "iou", True)
+    yield Sample("hundreds a side", (crowd(make, 270)[0], crowd(make, 530)[0]), large=True)
 
 
 @error_inputs("bbox_overlaps")

@@ -49,6 +49,8 @@ def rotated_samples(make: Make) -> Iterator[Sample]:
     huge = make.coordinate([[0, 0, 1e30, 1e30, 0.5], [1e30, 4, 6, 2, 0], [3, 4, 1, 1, 1e30]])
     covered = torch.tensor([[1, 0, 1 / 12]])
     yield Sample("huge", (make.coordinate([box]), huge, "iof"), expected=covered)
+    many = make.coordinate(_polygons.rotated_boxes(make, 570, 200), make.dtype)
+    yield Sample("hundreds a side", (many[:270], many[270:]), large=True)
 
 
 @sample_inputs("box_iou_quadri")
@@ -66,6 +68,8 @@ def quadri_samples(make: Make) -> Iterator[Sample]:
     yield _known(make, "no area", flat, flat, [[0, 0, 0], [0, 0, 0], [0, 0, 1]], mode="iof")
     diverged = [[*square[:7], nan], [inf, *square[1:]], square]
     yield _known(make, "not finite", diverged, diverged, [[nan] * 3, [nan] * 3, [nan, nan, 1]])
+    many = make.coordinate(_polygons.quadrilaterals(make, 570, 200), make.dtype)
+    yield Sample("hundreds a side", (many[:270], many[270:]), large=True)
 
 
 def _errors(boxes: Tensor) -> Iterator[ErrorInput]:

@@ -33,6 +33,7 @@ def samples(make: Make) -> Iterator[Sample]:
         expected=torch.tensor([[[[8.0 + 2 * 10, 7 + 2 * 9]]]]),
     )
     yield Sample("no images", (features[:0], masks[:0], *options), expected=torch.empty(0, 3, 6, 8))
+    yield Sample("a map of many tiles", _call(make, (2, 18, 19, 21), 3, 1, 2), large=True)
 
 
 @error_inputs("carafe")

@@ -74,6 +74,8 @@ def _samples(make: Make, select: Select) -> Iterator[Sample]:
     yield Sample(
         "no images", select(input[:0], offset[:0], mask[:0], weight, bias), expected=torch.empty(0, 4, 3, 4)
     )
+    many = _tensors(make, (2, 18, 23, 26), (20, 18, 3, 3), (23, 26))
+    yield Sample("a map of many tiles", (*select(*many), 1, 1), large=True)
 
 
 def _errors(make: Make, select: Select) -> Iterator[ErrorInput]:

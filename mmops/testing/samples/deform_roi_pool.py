@@ -59,6 +59,8 @@ def samples(make: Make) -> Iterator[Sample]:
         expected=_rois.ones_then_nan_rows(),
         host_raises="rois row 1 has batch index 2",
     )
+    moves = make.coordinate(make.normal(310, 2, 3, 2))
+    yield Sample("hundreds of RoIs", (*_rois.many(make), moves, (3, 2)), large=True)
 
 
 @error_inputs("deform_roi_pool")

@@ -26,6 +26,8 @@ def samples(make: Make) -> Iterator[Sample]:
     yield known("no area", [*_polygons.NO_AREA, box], [box, *_polygons.NO_AREA], [0] * 4)
     yield known("not finite", [*_polygons.NOT_FINITE, box], [box, box, box, large], [nan, nan, nan, 0.02])
     yield Sample("no boxes", (drawn[0][:, :0], drawn[1][:, :0]), expected=torch.empty(2, 0))
+    many = make.coordinate(_polygons.rotated_boxes(make, 2100, 20).view(2, 3, 350, 5), make.dtype)
+    yield Sample("over a thousand pairs", (many[0], many[1]), large=True)
 
 
 @error_inputs("diff_iou_rotated_2d")

@@ -35,6 +35,8 @@ def samples(make: Make) -> Iterator[Sample]:
         expected=torch.tensor([[75], [nan], [nan]]),
         host_raises="target row 1 has label 2",
     )
+    many = make.feature(3 * make.normal(2100, 21)), make.index(make.uniform(2100, high=22))
+    yield Sample("thousands of rows", many, large=True)
 
 
 @error_inputs("sigmoid_focal_loss")

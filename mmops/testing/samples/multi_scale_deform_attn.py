@@ -65,6 +65,8 @@ def samples(make: Make) -> Iterator[Sample]:
     for name, (bad_shapes, bad_starts, message) in misfits.items():
         misfit = (value, make.index(bad_shapes), make.index(bad_starts), locations, weights)
         yield Sample(name, misfit, expected=torch.full((2, 3, 8), nan), host_raises=message)
+    many = _call(make, ((17, 20), (9, 10)), queries=310, points=2, margin=0.1)
+    yield Sample("hundreds of queries", many, large=True)
 
 
 @error_inputs("multi_scale_deform_attn")

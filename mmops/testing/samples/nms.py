@@ -16,6 +16,11 @@ def crowd(make: Make, count: int, field: float = 60) -> tuple[Tensor, Tensor]:
     return make.coordinate(boxes, make.dtype), make.coordinate(scores, make.dtype)
 
 
+def close_scores(make: Make, count: int) -> Tensor:
+    """Different scores in no order, so close that half floats would make them all equal."""
+    return make.coordinate(0.75 + make.uniform(count).argsort() * 2.0**-24)
+
+
 def _known(make: Make, name: str, boxes: Any, scores: Any, kept: list[int], *rest: Any) -> Sample:
     boxes, scores = make.coordinate(boxes, make.dtype), make.coordinate(scores, make.dtype)
     dets = torch.cat([boxes.cpu(), scores.cpu()[:, None]], dim=1)[kept]
@@ -31,6 +36,8 @@ def nms_samples(make: Make) -> Iterator[Sample]:
     yield Sample("all filtered", (boxes, scores, 0.6), {"score_threshold": 2.0})
     yield Sample("negative scores", (boxes, scores - 0.5, 0.0))
     yield Sample("several blocks", (*crowd(make, 200), 0.25))
+    yield Sample("close scores", (make.coordinate(boxes.cpu()), close_scores(make, 40), 0.4))
+    yield Sample("thousands of boxes", (*crowd(make, 2300, field=300), 0.3), large=True)
     specks = [[2 * n, 20, 2 * n + 1, 21] for n in range(100)]
     far_apart = [[0, 0, 200, 9], [0, 0, 20, 9], *specks], [0.9, 0.8, *[0.5] * 100], [0, *range(2, 102)]
     yield _known(make, "a long box over a short one", *far_apart, 0.05)
@@ -65,6 +72,11 @@ def batched_nms_samples(make: Make) -> Iterator[Sample]:
     yield Sample("int32 labels", (boxes, scores, make.index(labels, torch.int32), config), same_as="crowd")
     yield Sample("float labels", (boxes, scores, make.coordinate(labels), config), same_as="crowd")
     yield Sample("wide labels", (boxes, scores, make.index((labels - 1) << 40), config), same_as="crowd")
+    yield Sample(
+        "close scores", (make.coordinate(boxes.cpu()), close_scores(make, 90), make.index(labels), config)
+    )
+    uneven = make.index(make.uniform(2100, high=3) ** 3)
+    yield Sample("thousands of boxes", (*crowd(make, 2100, field=120), uneven, config), large=True)
     negative = [[-10, -10, 10, 10], [-21, -21, -1, -1]]
     yield _known(
         make, "negative corners", negative, [0.8, 0.9], [1, 0], make.index([0, 1]), {"iou_threshold": 0.01}

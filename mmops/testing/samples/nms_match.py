@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mmops.testing.sample import ErrorInput, Make, Sample, error_inputs, sample_inputs
-from mmops.testing.samples.nms import crowd
+from mmops.testing.samples.nms import close_scores, crowd
 
 
 def _dets(make: Make, count: int) -> Tensor:
@@ -18,6 +18,9 @@ def _dets(make: Make, count: int) -> Tensor:
 def samples(make: Make) -> Iterator[Sample]:
     yield Sample("crowd", (_dets(make, 70), 0.3))
     yield Sample("one group", (_dets(make, 20), 0.0))
+    boxes = make.coordinate(crowd(make, 40)[0].cpu())
+    yield Sample("close scores", (torch.cat([boxes, close_scores(make, 40)[:, None]], dim=1), 0.3))
+    yield Sample("over a thousand boxes", (_dets(make, 1100), 0.3), large=True)
 
     def known(name: str, dets: Any, threshold: float, groups: list[list[int]]) -> Sample:
         expected = [torch.tensor(group) for group in groups]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mmops.testing.sample import ErrorInput, Make, Sample, error_inputs, sample_inputs
 from mmops.testing.samples import _polygons
+from mmops.testing.samples.nms import close_scores
 
 
 def _scored(make: Make, boxes: Tensor) -> tuple[Tensor, Tensor]:
@@ -28,6 +29,8 @@ def _samples(make: Make, draw: Callable[..., Tensor], form: Callable[[Tensor], T
     yield Sample("float labels", (*crowd, 0.2, make.coordinate(labels)), same_as="labels")
     yield Sample("wide labels", (*crowd, 0.2, make.index((labels - 1) << 40)), same_as="labels")
     yield Sample("several blocks", (*_scored(make, draw(make, 150, 80)), 0.15))
+    yield Sample("close scores", (make.coordinate(crowd[0].cpu()), close_scores(make, 40), 0.3))
+    yield Sample("over a thousand boxes", (*_scored(make, draw(make, 1100, 300)), 0.2), large=True)
     box = [3, 4, 10, 4, 0.5]
     yield known("ties", [box] * 3, [0.5] * 3, [0], 0.5)
     yield known("ties with labels", [box] * 3, [0.5] * 3, [0, 1], 0.5, make.index([1, 0, 1]))

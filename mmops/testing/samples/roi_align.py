@@ -55,6 +55,7 @@ def samples(make: Make) -> Iterator[Sample]:
         expected=_rois.ones_then_nan_rows(),
         host_raises="rois row 1 has batch index 2",
     )
+    yield Sample("hundreds of RoIs", (*_rois.many(make), (3, 2)), large=True)
 
 
 @error_inputs("roi_align")

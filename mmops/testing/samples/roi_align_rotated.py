@@ -51,6 +51,14 @@ def samples(make: Make) -> Iterator[Sample]:
         expected=_rois.ones_then_nan_rows(),
         host_raises="rois row 1 has batch index 2",
     )
+    maps, low, high = (
+        _rois.many(make)[0],
+        torch.tensor([0, 0, 0, 1, 1, -4]),
+        torch.tensor([3, 33, 29, 9, 9, 4]),
+    )
+    drawn = low + make.uniform(310, 6) * (high - low)
+    drawn[:, 0].floor_()
+    yield Sample("hundreds of RoIs", (maps, make.coordinate(drawn), (3, 2), 1.0), large=True)
 
 
 @error_inputs("roi_align_rotated")

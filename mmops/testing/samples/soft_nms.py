@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from mmops.testing.sample import ErrorInput, Make, Sample, error_inputs, sample_inputs
-from mmops.testing.samples.nms import crowd
+from mmops.testing.samples.nms import close_scores, crowd
 
 
 @sample_inputs("soft_nms")
@@ -16,6 +16,8 @@ def samples(make: Make) -> Iterator[Sample]:
         yield Sample(f"{method}, options", (boxes, scores, 0.2, 0.3, 0.1, method, 1))
     yield Sample("nothing dropped", (boxes, scores), {"method": "naive", "min_score": 0})
     yield Sample("many rounds", crowd(make, 150))
+    yield Sample("close scores", (make.coordinate(boxes.cpu()), close_scores(make, 40)), {"method": "naive"})
+    yield Sample("over a thousand boxes", crowd(make, 1100, field=150), {"min_score": 0.4}, large=True)
 
     def known(name: str, boxes: Any, scores: Any, kept: dict[int, float], **options: Any) -> Sample:
         boxes, scores = make.coordinate(boxes, make.dtype), make.coordinate(scores, make.dtype)
