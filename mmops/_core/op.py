@@ -111,9 +111,12 @@ def parse_options(schema: str) -> list[Option]:
             )
         kind, name, default = found.groups()
         try:
-            options.append(Option(kind, name, ast.literal_eval(default.strip()) if default else NO_DEFAULT))
+            value = ast.literal_eval(default.strip()) if default else NO_DEFAULT
         except (ValueError, SyntaxError):
             raise ValueError(f"the default of {name} must be a literal, got {default!r}") from None
+        if kind.startswith("float") and isinstance(value, (int, list)):
+            value = list(map(float, value)) if isinstance(value, list) else float(value)
+        options.append(Option(kind, name, value))
     return options
 
 
