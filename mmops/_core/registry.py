@@ -201,8 +201,9 @@ class Backend:
         self._asked, self._broken, self._reason = False, False, None
         routes.clear()
 
-    def find_kernel(self, op: Op) -> Kernel | None:
-        """Return the kernel for `op`, importing it if need be; None if there is none that can run."""
+    def find_kernel(self, op: Op | str) -> Kernel | None:
+        """Return the kernel for an op or its name, importing it if need be; None if none can run."""
+        op = get_op(op) if isinstance(op, str) else op
         if self.why_unavailable() is None and self._module is not None:
             try:
                 family = f"{self._module}.{op.family}"
@@ -215,7 +216,7 @@ class Backend:
             return None
         if op.name not in self._kernels and op.derived_from is not None:
             base_name, derive = op.derived_from
-            if base := self.find_kernel(get_op(base_name)):
+            if base := self.find_kernel(base_name):
                 return derive(base)
         return self._kernels.get(op.name)
 

@@ -154,7 +154,7 @@ def test_a_transform_inside_compiled_code():
         torch.func.grad(lambda x: ops.roi_align(x, ROIS, 1).square().sum()),
         torch.rand(1, 1, 2, 2),
     )
-    assert_close(torch.compile(gradient, backend="eager")(maps), gradient(maps))
+    assert_close(torch.compile(gradient, backend="aot_eager")(maps), gradient(maps))
 
 
 LINEAR = {
