@@ -8,7 +8,7 @@ from pathlib import Path
 PROBE = """
 import numpy as np
 from mmops.backends.cpu._runtime.jit import step
-from mmops.backends.cpu._simd.vectors import lane_sum, load_first
+from mmops.backends.cpu._simd import lane_sum, load_first
 import numba
 first = step(lambda array, count: lane_sum(load_first(array, 0, count)))
 total = numba.njit(lambda array, count: first(array, count))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from llvmlite import ir
@@ -15,13 +14,25 @@ from torch import Tensor
 
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._runtime import memory
-from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.jit import Step, kernel, step
 from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._runtime.threads import run_parts, thread_count
-from mmops.backends.cpu._simd import byte_runs
-from mmops.backends.cpu._simd.vectors import pick
+from mmops.backends.cpu._simd.byte_runs import BYTE, BytesEmitter, bytes_at
+from mmops.backends.cpu._simd.codegen import (
+    INT32,
+    Builder,
+    Context,
+    Lowering,
+    Signature,
+    Type,
+    Typer,
+    Value,
+    Values,
+    constant,
+    emit_shuffle,
+)
 
-_BITS = 15
+_BITS = 15  # Weights are fixed-point numbers, with so many bits after the point.
 _LANES = 64
 
 Row = tuple[int, ...]  # A weight for each input channel, then the bias.
@@ -33,114 +44,112 @@ def _picked_channel(row: Row) -> int | None:
     return row.index(1 << _BITS) if is_copy else None
 
 
-def _constants(values: Iterable[int]) -> Any:
-    listed = list(values)
-    return ir.Constant(ir.VectorType(byte_runs.INT32, len(listed)), listed)
-
-
-def _emit_sum(builder: Any, row: Row, pairs: list[Any]) -> Any:
+def _emit_sum(builder: Builder, row: Row, pairs: Values) -> Value:
     """Emit one output channel as int32, from input channels that alternate in pairs.
 
     Multiplying neighbours and adding them is one instruction on x86, where the weights fit 16 bits.
     """
     *weights, bias = row
     lanes, bias = pairs[0].type.count // 2, bias + (1 << _BITS - 1)
-    total = _constants([bias] * lanes)
+    total = constant(INT32, [bias] * lanes)
     for at, pair in enumerate(pairs):
-        factors = _constants([*weights, 0][2 * at : 2 * at + 2] * lanes)
+        factors = constant(INT32, [*weights, 0][2 * at : 2 * at + 2] * lanes)
         products = builder.mul(builder.zext(pair, factors.type), factors)
-        even, odd = (pick(builder, range(first, 2 * lanes, 2), products) for first in (0, 1))
+        even, odd = (emit_shuffle(builder, range(first, 2 * lanes, 2), products) for first in (0, 1))
         total = builder.add(total, builder.add(even, odd))
-    total = builder.ashr(total, _constants([_BITS] * lanes))
+    total = builder.ashr(total, constant(INT32, [_BITS] * lanes))
     lowest, highest = (bias + 255 * sum(extreme(weight, 0) for weight in weights) for extreme in (min, max))
     if lowest < 0 or highest >> _BITS > 255:
-        for comparison, bound in ((">", _constants([255] * lanes)), ("<", _constants([0] * lanes))):
+        for comparison, bound in ((">", constant(INT32, [255] * lanes)), ("<", constant(INT32, [0] * lanes))):
             total = builder.select(builder.icmp_signed(comparison, total, bound), bound, total)
     return total
 
 
-def _emit_interleaved(builder: Any, rows: tuple[Row, ...], block: Any) -> Any:
+def _emit_interleaved(builder: Builder, rows: tuple[Row, ...], block: Value) -> Value:
     channels = len(rows[0]) - 1
     starts = range(0, block.type.count, channels)
     picks = [each for each in map(_picked_channel, rows) if each is not None]
     if len(picks) == len(rows):
-        return pick(builder, [start + each for start in starts for each in picks], block)
+        return emit_shuffle(builder, [start + each for start in starts for each in picks], block)
     pairs = [
-        pick(builder, [start + min(c, channels - 1) for start in starts for c in (first, first + 1)], block)
+        emit_shuffle(
+            builder, [start + min(c, channels - 1) for start in starts for c in (first, first + 1)], block
+        )
         for first in range(0, channels, 2)
     ]
-    packed = _constants([0] * len(starts))
+    packed = constant(INT32, [0] * len(starts))
     for at, row in enumerate(rows):
         packed = builder.or_(
-            packed, builder.shl(_emit_sum(builder, row, pairs), _constants([8 * at] * len(starts)))
+            packed, builder.shl(_emit_sum(builder, row, pairs), constant(INT32, [8 * at] * len(starts)))
         )
-    packed = builder.bitcast(packed, ir.VectorType(byte_runs.BYTE, 4 * len(starts)))
-    return pick(builder, [4 * pixel + at for pixel in range(len(starts)) for at in range(len(rows))], packed)
+    packed = builder.bitcast(packed, ir.VectorType(BYTE, 4 * len(starts)))
+    return emit_shuffle(
+        builder, [4 * pixel + at for pixel in range(len(starts)) for at in range(len(rows))], packed
+    )
 
 
-def _emit_plane(builder: Any, row: Row, planes: list[Any]) -> Any:
+def _emit_plane(builder: Builder, row: Row, planes: Values) -> Value:
     if (picked := _picked_channel(row)) is not None:
         return planes[picked]
     lanes = planes[0].type.count
     alternating = [lane + side for lane in range(lanes) for side in (0, lanes)]
-    pairs = [pick(builder, alternating, *planes[at : at + 2]) for at in range(0, len(planes), 2)]
+    pairs = [emit_shuffle(builder, alternating, *planes[at : at + 2]) for at in range(0, len(planes), 2)]
     return builder.trunc(_emit_sum(builder, row, pairs), planes[0].type)
 
 
-def _block_converter(rows: tuple[Row, ...], interleaved: bool, lanes: int) -> Any:
+def _block_converter(rows: tuple[Row, ...], interleaved: bool, lanes: int) -> Step:
     """Make the intrinsic that converts `lanes` pixels. Planes are `stride` apart, unless interleaved."""
     channels = len(rows[0]) - 1
 
     @intrinsic
-    def convert(typing_context: Any, to: Any, to_at: Any, of: Any, of_at: Any, stride: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            load = functools.partial(byte_runs.load, context, builder, of, args[2])
-            store = functools.partial(byte_runs.store, context, builder, to, args[0])
+    def convert(typer: Typer, dst: Type, dst_at: Type, src: Type, src_at: Type, stride: Type) -> Lowering:
+        def generate(context: Context, builder: Builder, _: Signature, args: Values) -> None:
+            target, target_at, source, source_at, plane_stride = args
+            load = BytesEmitter(context, builder, src, source).load
+            store = BytesEmitter(context, builder, dst, target).store
 
-            def plane_at(start: Any, channel: int) -> Any:
-                return builder.add(start, builder.mul(args[4], start.type(channel)))
+            def plane_at(start: Value, channel: int) -> Value:
+                return builder.add(start, builder.mul(plane_stride, start.type(channel)))
 
             if interleaved:
-                store(args[1], _emit_interleaved(builder, rows, load(args[3], channels * lanes)))
+                store(target_at, _emit_interleaved(builder, rows, load(source_at, channels * lanes)))
             else:
-                planes = [load(plane_at(args[3], channel), lanes) for channel in range(channels)]
+                planes = [load(plane_at(source_at, channel), lanes) for channel in range(channels)]
                 for channel, row in enumerate(rows):
-                    store(plane_at(args[1], channel), _emit_plane(builder, row, planes))
+                    store(plane_at(target_at, channel), _emit_plane(builder, row, planes))
 
-        return types.none(to, types.intp, of, types.intp, types.intp), generate
+        return types.none(dst, types.intp, src, types.intp, types.intp), generate
 
     return convert
 
 
 @functools.cache
-def _kernel_for(weights: tuple[int, ...], sources: int, interleaved: bool) -> Any:
+def _kernel_for(weights: tuple[int, ...], sources: int, interleaved: bool) -> Callable[..., None]:
     rows = tuple(weights[at : at + sources + 1] for at in range(0, len(weights), sources + 1))
     targets = len(rows)
-    to_step, of_step = (targets, sources) if interleaved else (1, 1)
+    dst_stride, src_stride = (targets, sources) if interleaved else (1, 1)
     convert_block, convert_pixel = (_block_converter(rows, interleaved, n) for n in (_LANES, 1))
 
     @step
-    def convert_blocks(begin: int, end: int, to: Array, of: Array, plane: int) -> None:
-        at, end = begin * _LANES, min(end * _LANES, len(of) // sources)
+    def convert_blocks(begin: int, end: int, dst: Array, src: Array, plane: int) -> None:
+        at, end = begin * _LANES, min(end * _LANES, len(src) // sources)
         while at < end:
             image, first = divmod(at, plane)
             count = min(plane - first, end - at)
-            to_at, of_at = (
-                image * plane * targets + first * to_step,
-                image * plane * sources + first * of_step,
-            )
+            dst_at = image * plane * targets + first * dst_stride
+            src_at = image * plane * sources + first * src_stride
             if count < _LANES:
                 for n in range(count):
-                    convert_pixel(to, to_at + n * to_step, of, of_at + n * of_step, plane)
+                    convert_pixel(dst, dst_at + n * dst_stride, src, src_at + n * src_stride, plane)
             else:
                 for start in range(0, count, _LANES):
                     n = min(start, count - _LANES)  # The last block overlaps the one before.
-                    convert_block(to, to_at + n * to_step, of, of_at + n * of_step, plane)
+                    convert_block(dst, dst_at + n * dst_stride, src, src_at + n * src_stride, plane)
             at += count
 
-    def convert(begin: int, end: int, to: int, of: int, pixels: int, plane: int) -> None:
+    def convert(begin: int, end: int, dst: int, src: int, pixels: int, plane: int) -> None:
         """Convert images of `plane` pixels each."""
-        target, source = byte_runs.array_at(to, pixels * targets), byte_runs.array_at(of, pixels * sources)
+        target, source = bytes_at(dst, pixels * targets), bytes_at(src, pixels * sources)
         convert_blocks(begin, end, target, source, plane)
 
     return kernel(convert)

@@ -1,4 +1,4 @@
-"""Both deformable convolutions. `columns` says how the work is laid out."""
+"""Both deformable convolutions. `_convolution/columns.py` says how the work is laid out."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from mmops.backends.cpu._convolution.columns import (
     PLANES,
     TILE,
     Convolution,
+    Samples,
     Sizes,
+    gather_columns,
     groups_of,
     locate,
     rows_in_group,
-    sample_columns,
-    span_at,
+    slice_at,
 )
 from mmops.backends.cpu._convolution.gradients import gradients
 from mmops.backends.cpu._runtime import memory
@@ -27,85 +28,74 @@ from mmops.backends.cpu._runtime.jit import kernel
 from mmops.backends.cpu._runtime.memory import ALL_DTYPES, Array, flat
 from mmops.backends.cpu._runtime.scratch import clear, indices, scratch
 from mmops.backends.cpu._runtime.threads import run_tasks, take
+from mmops.backends.cpu._simd import LANES, splat, store
+from mmops.backends.cpu._simd.feature_maps import (
+    FeatureMaps,
+    feature_maps,
+    is_channels_last,
+    swap_axes,
+    write_rows,
+)
 from mmops.backends.cpu._simd.matmul import add_product
-from mmops.backends.cpu._simd.rows import is_channels_last, write_rows
-from mmops.backends.cpu._simd.vectors import LANES, splat, store
+from mmops.backends.cpu._simd.matrix import Matrix
 
 # Rows of a block of columns that forward multiplies at once. They fill most of a first-level cache.
 _DEPTH = 144
+_FORMATS = (torch.contiguous_format, torch.channels_last)
 
 
 @kernel
 def _convolve(
     queue: Array,
-    output: Array,
-    channels_last: bool,
-    pixels: Array,
+    output: FeatureMaps,
+    input: Array,
     offset: Array,
     mask: Array,
     weight: Array,
     bias: Array,
     s: Sizes,
     length: int,
-    spans: int,
+    slices: int,
 ) -> None:
-    """A task is one tile of one image."""
+    """A task is one tile of one image. `output` has its axes swapped, since a row of `sums` is a channel."""
     tiles, outputs = (s.positions + TILE - 1) // TILE, s.groups * s.group_out
-    cells, table = indices(s.taps * TILE), scratch(weight, s.taps * PLANES * TILE)
-    columns, turned = scratch(weight, length * s.taps * TILE), scratch(weight, LANES * TILE)
+    samples = Samples(indices(s.taps * TILE), scratch(weight, s.taps * PLANES * TILE))
+    columns, buffer = scratch(weight, length * s.taps * TILE), scratch(weight, LANES * TILE)
     sums, filter_size = scratch(weight, outputs * TILE), s.group_in * s.taps
-    clear(turned)
+    clear(buffer)
     task = take(queue)
     while task < s.images * tiles:
         image, start = task // tiles, task % tiles * TILE
         count = min(s.positions - start, TILE)
         for at in range(0, outputs * TILE, LANES):
             store(sums, at, splat(sums, bias[at // TILE]))
-        for number in range(spans):
-            deform_group, part, first, end = span_at(s, number, length)
-            if part == 0:
-                locate(cells, table, offset, mask, s, image * s.deform_groups + deform_group, start, count)
-            sample_columns(columns, turned, pixels, cells, table, s, image, (first, end), count)
-            first_group, end_group = groups_of(s, first, end)
-            for group in range(first_group, end_group):
-                in_block, in_filter, rows = rows_in_group(s, group, first, end)
-                add_product(
-                    sums,
-                    (group * s.group_out * TILE, TILE),
-                    weight,
-                    (group * s.group_out * filter_size + in_filter, filter_size, 1),
-                    columns,
-                    (in_block * TILE, TILE),
-                    (s.group_out, count, rows),
+        for number in range(slices):
+            channels = slice_at(s, number, length)
+            if channels.part == 0:
+                locate(
+                    samples, offset, mask, s, image * s.deform_groups + channels.deform_group, start, count
                 )
-        # A row here is a channel and not a pixel, so the two memory formats change places.
-        layout = (s.positions, outputs, not channels_last)
-        write_rows(sums, (0, TILE), output, layout, image, (0, outputs), (start, start + count))
+            gather_columns(columns, buffer, input, samples, s, image, channels, count)
+            first_group, end_group = groups_of(s, channels)
+            for group in range(first_group, end_group):
+                rows = rows_in_group(s, group, channels)
+                target = Matrix(sums, group * s.group_out * TILE, TILE)
+                filters = Matrix(weight, group * s.group_out * filter_size + rows.in_filter, filter_size)
+                block = Matrix(columns, rows.in_block * TILE, TILE)
+                add_product(target, filters, 1, block, s.group_out, count, rows.total)
+        write_rows(Matrix(sums, 0, TILE), output, image, (0, outputs), (start, start + count))
         task = take(queue)
 
 
 def _forward(
     input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None, *options: Any
 ) -> Tensor:
-    call, channels_last = Convolution(input, offset, mask, weight, *options), is_channels_last(input)
-    output = memory.empty((len(input), len(weight), *offset.shape[2:]), input.dtype, channels_last)
+    call = Convolution(input, offset, mask, weight, *options)
+    output = memory.empty((len(input), len(weight), *offset.shape[2:]), input.dtype, is_channels_last(input))
     biases = np.zeros(len(weight), call.weight.dtype) if bias is None else flat(bias.to(call.dtype))
-    spans = call.spans(-(-_DEPTH // call.sizes.taps))
-    run_tasks(
-        _convolve,
-        call.threads,
-        flat(output),
-        channels_last,
-        *call.sampled,
-        call.weight,
-        biases,
-        call.sizes,
-        *spans,
-    )
+    arrays = swap_axes(feature_maps(output)), *call.inputs, call.weight, biases
+    run_tasks(_convolve, call.threads, *arrays, call.sizes, *call.slices(-(-_DEPTH // call.sizes.taps)))
     return output
-
-
-_FORMATS = (torch.contiguous_format, torch.channels_last)
 
 
 @backend.kernel("deform_conv2d", dtypes=ALL_DTYPES, memory_format=_FORMATS)
@@ -123,8 +113,10 @@ def deform_conv2d_backward(
     needs_grad: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     needed = (needs_grad[0], needs_grad[1], False, needs_grad[2])
-    grads = gradients(grad_output, input, offset, None, weight, *options, needs_grad=needed)
-    return grads[0], grads[1], grads[3]
+    grad_input, grad_offset, _, grad_weight = gradients(
+        grad_output, input, offset, None, weight, *options, needs_grad=needed
+    )
+    return grad_input, grad_offset, grad_weight
 
 
 modulated_deform_conv2d = backend.kernel(

@@ -1,9 +1,11 @@
+"""DeformRoIPool: RoIAlign's average, with each bin moved by an offset."""
+
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from mmops.backends.cpu import backend
-from mmops.backends.cpu._pooling import averaging, launch
+from mmops.backends.cpu._pooling import launch, upright_average
 from mmops.backends.cpu._runtime import memory
 
 
@@ -17,12 +19,11 @@ def deform_roi_pool(
     ratio: int,
     gamma: float,
 ) -> Tensor:
-    return averaging.forward(
-        input, rois, offset, launch.describe(input, output_size, scale, ratio, gamma=gamma)
-    )
+    call = launch.describe(input, output_size, scale, ratio, gamma=gamma)
+    return upright_average.forward(input, rois, offset, call)
 
 
-@deform_roi_pool.backward(deterministic=True)
+@deform_roi_pool.backward(deterministic=True, stand_ins=True)
 def deform_roi_pool_backward(
     grad_output: Tensor,
     input: Tensor,
@@ -38,6 +39,8 @@ def deform_roi_pool_backward(
     call = launch.describe(input, output_size, scale, ratio, gamma=gamma)
     grad_offset = None
     if needs_grad[1] and offset is not None:  # First, so that its copy of the input is freed in time.
-        grad_offset = averaging.offset_gradient(grad_output, input, rois, offset, call)
-    grad_input = averaging.input_gradient(grad_output, input, rois, offset, call) if needs_grad[0] else None
+        grad_offset = upright_average.offset_gradient(grad_output, input, rois, offset, call)
+    grad_input = (
+        upright_average.input_gradient(grad_output, input, rois, offset, call) if needs_grad[0] else None
+    )
     return grad_input, grad_offset

@@ -1,13 +1,13 @@
 """Sigmoid focal loss in one pass each way.
 
 With `z` the logit, negated at the row's label, and `q = sigmoid(z)`, the loss is a factor times
-`q ** gamma * softplus(z)`. The signs and factors of a block of elements are laid out first, so that the
+`q ** gamma * softplus(z)`. The signs and factors of a block of elements are filled in first, so that the
 arithmetic runs on full vectors however few the classes are.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -19,13 +19,15 @@ from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import Array, flat
 from mmops.backends.cpu._runtime.scratch import scratch
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
-from mmops.backends.cpu._simd.lanes import exp_negative, log1p_unit
-from mmops.backends.cpu._simd.vectors import (
+from mmops.backends.cpu._simd import (
     LANES,
+    Vector,
+    exp_negative,
     fma,
     lane_sum,
     load,
     load_first,
+    log1p_unit,
     maximum,
     minimum,
     splat,
@@ -48,7 +50,7 @@ def sigmoid_focal_loss(
     output = memory.empty(input.shape if reduction == "none" else (0,), input.dtype)
     sums = np.zeros(_TASKS)
     scale = 1 / len(input) if reduction == "mean" else 1.0
-    _run(_losses, input, target, weight, gamma, alpha, 1.0, flat(output), sums)
+    _launch(_losses, input, target, weight, gamma, alpha, 1.0, flat(output), sums)
     return (
         output if reduction == "none" else torch.tensor(sums.sum() * scale, dtype=input.dtype, device="cpu")
     )
@@ -67,12 +69,12 @@ def sigmoid_focal_loss_backward(
     grad_input, upstream, scale = memory.empty(input.shape, input.dtype), flat(grad_output), 1.0
     if reduction != "none":
         upstream, scale = upstream[:0], grad_output.item() / (len(input) if reduction == "mean" else 1)
-    _run(_gradients, input, target, weight, gamma, alpha, scale, flat(grad_input), upstream)
+    _launch(_gradients, input, target, weight, gamma, alpha, scale, flat(grad_input), upstream)
     return grad_input
 
 
-def _run(
-    function: Any,
+def _launch(
+    function: Callable[..., None],
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -89,14 +91,14 @@ def _run(
 
 
 @step
-def _span(task: int, count: int) -> tuple[int, int]:
+def _elements_of(task: int, count: int) -> tuple[int, int]:
     """Tasks are long, since two threads that meet on a fresh huge page each wait for it to be cleared."""
     length = (count // (_TASKS * _BLOCK) + 1) * _BLOCK
     return task * length, min((task + 1) * length, count)
 
 
 @step
-def _lay_out(
+def _expand_labels(
     signs: Array, factors: Array, start: int, count: int, target: Array, by_label: Array, alpha: float
 ) -> None:
     """Fill in a block, row by row. The last vector of a row spills over, and the next row covers that."""
@@ -114,13 +116,13 @@ def _lay_out(
 
 
 @step
-def _terms(z: Any, gamma: float) -> tuple[Any, Any, Any, Any]:
+def _terms(z: Vector, gamma: float) -> tuple[Vector, Vector, Vector, Vector]:
     """Return `q`, `1 - q`, `q ** gamma` and `softplus(z)`, none by a subtraction that could cancel."""
     small = exp_negative(minimum(z, 0 - z))
     log, large = log1p_unit(small), 1 / (1 + small)
     q, rest = where(z < 0, small * large, large), where(z < 0, large, small * large)
-    discount = q * q if gamma == 2 else exp_negative((maximum(minimum(z, 0), -_SATURATED) - log) * gamma)
-    return q, rest, discount, maximum(z, 0) + log
+    modulation = q * q if gamma == 2 else exp_negative((maximum(minimum(z, 0), -_SATURATED) - log) * gamma)
+    return q, rest, modulation, maximum(z, 0) + log
 
 
 @kernel
@@ -139,14 +141,14 @@ def _losses(
     task = take(queue)
     while task < _TASKS:
         total = 0.0
-        begin, end = _span(task, len(input))
+        begin, end = _elements_of(task, len(input))
         for start in range(begin, end, _BLOCK):
             count, partial = min(len(input) - start, _BLOCK), splat(input, 0)
-            _lay_out(signs, factors, start, count, target, by_label, alpha)
+            _expand_labels(signs, factors, start, count, target, by_label, alpha)
             for at in range(0, count, LANES):
                 z = load_first(input, start + at, count - at) * load_first(signs, at, count - at)
-                _, _, discount, softplus = _terms(z, gamma)
-                loss = discount * softplus * load_first(factors, at, count - at)
+                _, _, modulation, softplus = _terms(z, gamma)
+                loss = modulation * softplus * load_first(factors, at, count - at)
                 partial += loss
                 if len(output):
                     store_first(output, start + at, loss, count - at)
@@ -170,15 +172,20 @@ def _gradients(
     signs, factors = scratch(input, _BLOCK + LANES), scratch(input, _BLOCK + LANES)
     task = take(queue)
     while task < _TASKS:
-        begin, end = _span(task, len(input))
+        begin, end = _elements_of(task, len(input))
         for start in range(begin, end, _BLOCK):
             count = min(len(input) - start, _BLOCK)
-            _lay_out(signs, factors, start, count, target, by_label, alpha)
+            _expand_labels(signs, factors, start, count, target, by_label, alpha)
             for at in range(0, count, LANES):
                 sign = load(signs, at)
-                q, rest, discount, softplus = _terms(load_first(input, start + at, count - at) * sign, gamma)
+                q, rest, modulation, softplus = _terms(
+                    load_first(input, start + at, count - at) * sign, gamma
+                )
                 slope = (
-                    discount * fma(rest * minimum(softplus, _SATURATED), gamma, q) * sign * load(factors, at)
+                    modulation
+                    * fma(rest * minimum(softplus, _SATURATED), gamma, q)
+                    * sign
+                    * load(factors, at)
                 )
                 if len(upstream):
                     slope *= load_first(upstream, start + at, count - at)

@@ -11,17 +11,16 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._boxes import sorting
 from mmops.backends.cpu._runtime import memory
 from mmops.backends.cpu._runtime.jit import kernel, step
-from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.memory import Array, flat, to_tensor
 from mmops.backends.cpu._runtime.scratch import clear, indices, scratch
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
-from mmops.backends.cpu._simd.vectors import LANES, any_lane, load_first, maximum, minimum
+from mmops.backends.cpu._simd import LANES, any_lane, load_first, maximum, minimum
 
 _BOXES_PER_CELL = 24
 # A box costs about as much as so many multiply-adds of a pooling kernel.
@@ -52,7 +51,7 @@ def batched_nms(
     threads = min(thread_count(_WORK_PER_BOX * len(order)), len(bounds) - 1)
     run_tasks(_suppress, threads, kept, flat(boxes), grouped, bounds, iou_threshold, offset, max_num)
     order = order[kept[order]]
-    return torch.from_numpy(order[:max_num] if max_num > 0 else order)
+    return to_tensor(order[:max_num] if max_num > 0 else order)
 
 
 @step

@@ -17,10 +17,10 @@ def gather(tensors: list[Tensor], device: torch.device, dim: int) -> Tensor:
         return tensors[0].cpu()
     if all(tensor.is_cpu for tensor in tensors):
         return torch.cat(tensors, dim)
-    # Each part goes straight to its place, where `cat` would copy it on the host a second time.
+    # Each part goes straight to its slice, where `cat` would copy it on the host a second time.
     sizes, shape = [tensor.shape[dim] for tensor in tensors], list(tensors[0].shape)
     shape[dim] = sum(sizes)
     joined = torch.empty(shape, dtype=tensors[0].dtype, device=device)
-    for place, tensor in zip(joined.split(sizes, dim), tensors, strict=True):
-        place.copy_(tensor)
+    for part, tensor in zip(joined.split(sizes, dim), tensors, strict=True):
+        part.copy_(tensor)
     return joined

@@ -14,14 +14,23 @@ from torch import Tensor
 
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._boxes import sorting
-from mmops.backends.cpu._boxes.overlap import PARTS, file_box, filed_box, filed_boxes, iou, read_box
+from mmops.backends.cpu._boxes.upright import BOX_FIELDS, iou, pack_box, packed_box, packed_boxes, read_box
 from mmops.backends.cpu._runtime import memory
 from mmops.backends.cpu._runtime.jit import kernel, step
-from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.memory import Array, flat, to_tensor
 from mmops.backends.cpu._runtime.scratch import clear, indices, scratch
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
-from mmops.backends.cpu._simd.lanes import exp_negative, first_lane
-from mmops.backends.cpu._simd.vectors import LANES, load, maximum, splat, store, where, whole_vectors
+from mmops.backends.cpu._simd import (
+    LANES,
+    exp_negative,
+    first_lane,
+    load,
+    maximum,
+    splat,
+    store,
+    where,
+    whole_vectors,
+)
 
 _METHODS = ("linear", "naive", "gaussian")
 _LINEAR, _NAIVE, _GAUSSIAN = range(3)
@@ -56,7 +65,7 @@ def soft_nms(
     )
     kept = np.flatnonzero(lowered >= 0)
     kept = kept[sorting.by_falling_score(lowered[kept])][: max_num if max_num > 0 else None]
-    return torch.from_numpy(kept), torch.from_numpy(lowered[kept]).to(scores.dtype)
+    return to_tensor(kept), to_tensor(lowered[kept]).to(scores.dtype)
 
 
 @step
@@ -65,7 +74,7 @@ def _lower(live: Array, count: int, table: Array, box: Any, decay: Any, offset: 
     method, threshold, sigma, min_score = decay
     best = splat(live, _GONE)
     for at in range(0, count, LANES):
-        overlap, scores = iou(box, filed_boxes(table, at), offset), load(live, at)
+        overlap, scores = iou(box, packed_boxes(table, at), offset), load(live, at)
         if method == _GAUSSIAN:
             factor = where(overlap > 0, exp_negative(0 - overlap * overlap / sigma), 1)
         else:
@@ -85,7 +94,7 @@ def _close_up(live: Array, count: int, table: Array, names: Array) -> int:
         if score >= 0:
             live[at] = _GONE
             live[left], names[left] = score, names[at]
-            file_box(table, left, filed_box(table, at))
+            pack_box(table, left, packed_box(table, at))
             left += 1
     return left
 
@@ -107,7 +116,7 @@ def _select(
     while group < len(bounds) - 1:
         count = bounds[group + 1] - bounds[group]
         table, live, names = (
-            scratch(boxes, PARTS * whole_vectors(count)),
+            scratch(boxes, BOX_FIELDS * whole_vectors(count)),
             scratch(boxes, whole_vectors(count)),
             indices(count),
         )
@@ -118,14 +127,14 @@ def _select(
             names[at] = members[bounds[group] + at]
             live[at] = scores[names[at]]
             best = max(best, live[at])
-            file_box(table, at, read_box(boxes, names[at], offset))
+            pack_box(table, at, read_box(boxes, names[at], offset))
         for _ in range(max_num if max_num > 0 else count):
             at = 0
             while first_lane(load(live, at) >= best) == LANES:
                 at += LANES
             at += first_lane(load(live, at) >= best)
             lowered[names[at]], live[at] = best, _GONE
-            store(lanes, 0, _lower(live, count, table, filed_box(table, at), decay, offset))
+            store(lanes, 0, _lower(live, count, table, packed_box(table, at), decay, offset))
             best = lanes[0]
             for lane in range(1, LANES):
                 best = max(best, lanes[lane])

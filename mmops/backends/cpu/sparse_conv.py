@@ -17,7 +17,7 @@ from mmops.backends.cpu._runtime.jit import kernel
 from mmops.backends.cpu._runtime.memory import WIDE_DTYPES, Array, empty, flat
 from mmops.backends.cpu._runtime.scratch import clear, indices
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
-from mmops.backends.cpu._simd.vectors import LANES
+from mmops.backends.cpu._simd import LANES
 from mmops.backends.cpu._sparse.products import (
     BLOCK,
     Pairs,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from torch import Tensor
 
@@ -21,7 +19,7 @@ def by_falling_score(scores: Array) -> Array:
 
 
 def by_class(order: Array, labels: Tensor | None) -> tuple[Array, Array]:
-    """Return `order` with each class together, stably, and the bounds of the classes in it."""
+    """Return `order` with each class together, stably, and where each class starts in it, then its length."""
     if labels is None:
         return order, np.array([0, len(order)])
     grouped, keys = order.copy(), flat(labels)
@@ -32,13 +30,11 @@ def by_class(order: Array, labels: Tensor | None) -> tuple[Array, Array]:
 
 @kernel
 def _falling_keys(keys: Array, scores: Array, bits: Array) -> None:
-    top = 8 * bits.itemsize - 1
-    largest = ~(-1 << top)
+    """Fill in unsigned keys that rise as the scores fall. `bits` is the scores, viewed as integers."""
+    largest = ~(-1 << 8 * bits.itemsize - 1)
     for at in range(len(keys)):
-        magnitude = bits[at] & largest
-        keys[at] = (
-            0 if scores[at] != scores[at] else largest + magnitude if scores[at] < 0 else largest - magnitude
-        )
+        score, magnitude = scores[at], bits[at] & largest
+        keys[at] = 0 if score != score else largest + magnitude if score < 0 else largest - magnitude
 
 
 @kernel
@@ -50,8 +46,8 @@ def sort_by(order: Array, keys: Array) -> None:
     width = 11 if count > 2048 else 8
     starts, digits, spare = indices(1 << width), indices(count), indices(count)
     for shift in range(0, 64, width):
-        mask: Any = (1 << min(width, 64 - shift)) - 1
-        if (differing >> shift) & mask == 0:
+        mask = (1 << min(width, 64 - shift)) - 1
+        if (differing >> shift) & mask == 0:  # All keys share this digit.
             continue
         clear(starts)
         for at in range(count):

@@ -18,7 +18,7 @@ from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import Array, as_array
 from mmops.backends.cpu._runtime.scratch import clear
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
-from mmops.backends.cpu._simd.lanes import lowest_bit
+from mmops.backends.cpu._simd import lowest_bit
 
 BLOCK = 4096
 WORK_PER_POINT = 60

@@ -7,7 +7,7 @@ import numpy as np
 from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._runtime.scratch import alike, clear
-from mmops.backends.cpu._simd.lanes import prefetch
+from mmops.backends.cpu._simd import prefetch
 
 MAX, MEAN, SUM = range(3)
 REDUCTIONS = {"max": MAX, "mean": MEAN, "avg": MEAN, "sum": SUM}

@@ -1,30 +1,29 @@
-"""Launching the kernels that `binwise` builds.
+"""Running the kernels that `templates` builds.
 
-`boxes` is flat rows of image, x1, y1, x2, y2 that hold each RoI, and `offset` what moves its bins, which may
-be empty. `regions` is whatever the op's own steps read.
+`boxes` is flat rows of image, x1, y1, x2, y2: an upright box around each RoI. `offset` moves their bins,
+unless it is empty. `regions` describes the RoIs to the op's own steps.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mmops.backends.cpu._pooling import staging
 from mmops.backends.cpu._pooling.bins import Pooling
+from mmops.backends.cpu._pooling.windows import tiles_read
 from mmops.backends.cpu._runtime import memory
 from mmops.backends.cpu._runtime.memory import Array, flat
 from mmops.backends.cpu._runtime.threads import run_tasks, thread_count
-from mmops.backends.cpu._simd.rows import is_channels_last, layout_of
-from mmops.backends.cpu._simd.vectors import LANES
+from mmops.backends.cpu._simd import LANES
+from mmops.backends.cpu._simd.channels_last import as_channels_last
+from mmops.backends.cpu._simd.feature_maps import feature_maps, is_channels_last
 
 FORMATS = (torch.contiguous_format, torch.channels_last)
 CHANNELS_PER_TASK = 128
-# About how many pixels a bin reads.
-_TAPS = 12
+_PIXELS_PER_BIN = 12  # Roughly.
 _BAND_ROWS = 12
 
 
@@ -35,69 +34,68 @@ def describe(
     ratio: int = 0,
     aligned: bool = True,
     gamma: float = 0.0,
-) -> tuple[Any, ...]:
-    """Return the fields of a `Pooling`."""
-    return (*input.shape, *output_size, scale, ratio, aligned, gamma)
+) -> Pooling:
+    return Pooling._make((*input.shape, *output_size, scale, ratio, aligned, gamma))
 
 
 def threads_for(pooled: Tensor) -> int:
     count, channels, bins_y, bins_x = pooled.shape
-    return thread_count(_TAPS * count * bins_y * bins_x * max(channels, 4 * LANES))
+    return thread_count(_PIXELS_PER_BIN * count * bins_y * bins_x * max(channels, 4 * LANES))
 
 
-def nearby_order(boxes: Array, fields: Any) -> Array:
+def spatial_order(boxes: Array, call: Pooling) -> Array:
     """Order RoIs by image, band of rows and x, so that each finds pixels of the last in the cache."""
-    boxes = boxes.reshape(-1, 5)
+    image, x1, y1, _, _ = boxes.reshape(-1, 5).T
     with np.errstate(all="ignore"):
-        bands = np.floor(boxes[:, 2] * (Pooling(*fields).scale / _BAND_ROWS))
-        return np.lexsort((boxes[:, 1], bands, boxes[:, 0]))
+        return np.lexsort((x1, np.floor(y1 * (call.scale / _BAND_ROWS)), image))
 
 
-def pool(kernel: Any, input: Tensor, boxes: Array, offset: Array, regions: Any, fields: Any) -> Tensor:
-    """Run a kernel whose tasks are the RoIs.
+def pixels_read(input: Tensor, boxes: Array, offset: Array, call: Pooling) -> Array:
+    """Return `input` as a flat NHWC array, of which only what the RoIs can read is sure to be filled in."""
+    wanted, _ = tiles_read(input, boxes, offset, call)
+    return as_channels_last(input, wanted)
 
-    Where those reach few pixels of NCHW maps, each transposes its own window. In a copy of the whole map,
+
+def forward(
+    kernel: Callable[..., None], input: Tensor, boxes: Array, offset: Array, regions: object, call: Pooling
+) -> Tensor:
+    """Run a `forward_kernel`.
+
+    Where the RoIs read few pixels of NCHW maps, each transposes its own window. In a copy of the whole map,
     each of those pixels would be on a page of its own.
     """
     count, channels_last = len(boxes) // 5, is_channels_last(input)
-    pooled = memory.empty((count, fields[1], *fields[4:6]), input.dtype, channels_last)
+    pooled = memory.empty((count, call.channels, call.bins_y, call.bins_x), input.dtype, channels_last)
     if count == 1:
-        rows, is_planar, threads = flat(input), not channels_last, 1
+        pixels, by_window, threads = flat(input), not channels_last, 1
     else:
-        wanted, is_planar = staging.reached(input, boxes, offset, fields)
-        rows = flat(input) if is_planar else staging.pixel_rows(input, wanted)
+        wanted, by_window = tiles_read(input, boxes, offset, call)
+        pixels = flat(input) if by_window else as_channels_last(input, wanted)
         threads = min(threads_for(pooled), count)
-    order = nearby_order(boxes, fields) if count > LANES else None
-    args = flat(pooled), channels_last, rows, is_planar, boxes, offset, regions, fields
+    order = spatial_order(boxes, call) if count > LANES else None
+    args = flat(pooled), channels_last, pixels, by_window, boxes, offset, regions, call
     run_tasks(kernel, threads, *args, order=order)
     return pooled
 
 
-def reached_rows(input: Tensor, boxes: Array, offset: Array, fields: Any) -> Array:
-    return staging.pixel_rows(input, staging.reached(input, boxes, offset, fields)[0])
-
-
-def spread(
-    kernel: Any,
+def backward(
+    kernel: Callable[..., None],
     grad_output: Tensor,
     input: Tensor,
     boxes: Array,
-    regions: Any,
-    fields: Any,
-    reads: bool = False,
+    regions: object,
+    call: Pooling,
+    reads_input: bool = False,
 ) -> Tensor:
-    """Return the input's gradient, from a kernel that gets the input's values only if it `reads` them.
-
-    A task is a block of one image's channels. It adds up its RoIs in a fixed order, so the sums are the same
-    for any number of threads.
-    """
+    """Run a `backward_kernel`, and return the input's gradient."""
     images, channels, height, width = input.shape
     threads = max(threads_for(grad_output), thread_count(4 * input.numel()))
-    block = min(-(-channels // (-(-threads // images) * LANES)) * LANES, CHANNELS_PER_TASK)
-    gradient = memory.empty(input.shape, input.dtype, is_channels_last(input))
-    rows = reached_rows(input, boxes, boxes[:0], fields) if reads else boxes[:0]
-    maps = flat(gradient), layout_of(gradient), flat(grad_output), layout_of(grad_output), rows
-    threads = min(threads, images * -(-channels // block))
-    sums = flat(memory.empty([threads * height * width * block], memory.summed_dtype(input)))
-    run_tasks(kernel, threads, sums, block, *maps, nearby_order(boxes, fields), boxes, regions, fields)
-    return gradient
+    per_task = min(-(-channels // (-(-threads // images) * LANES)) * LANES, CHANNELS_PER_TASK)
+    grad_input = memory.empty(input.shape, input.dtype, is_channels_last(input))
+    nothing = boxes[:0]
+    pixels = pixels_read(input, boxes, nothing, call) if reads_input else nothing
+    maps = feature_maps(grad_input), feature_maps(grad_output), pixels
+    threads = min(threads, images * -(-channels // per_task))
+    sums = flat(memory.empty([threads * height * width * per_task], memory.summed_dtype(input)))
+    run_tasks(kernel, threads, sums, per_task, *maps, spatial_order(boxes, call), boxes, regions, call)
+    return grad_input

@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mmops.backends.cpu._simd.vectors import vector_of
+from mmops.backends.cpu._simd.codegen import vector_of
 
 
 def _allocate(dtype: Any, *parameters: Any) -> Any:

@@ -1,124 +1,136 @@
-"""Blocks: tuples of vectors along a pixel's channels. Several sums hide the latency of a multiply-add."""
+"""Register blocks: tuples of vectors along a pixel's channels.
+
+A multiply-add takes several cycles, so a loop that keeps several sums is quicker than one that keeps one.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mmops.backends.cpu._runtime.jit import step
+from mmops.backends.cpu._runtime.jit import Step, step
 from mmops.backends.cpu._runtime.processor import HAS_WIDE_REGISTERS
-from mmops.backends.cpu._simd.vectors import (
+from mmops.backends.cpu._simd.codegen import (
     LANES,
+    Builder,
+    Context,
+    Lowering,
+    Signature,
+    Type,
+    Typer,
+    Value,
+    Values,
     emit_fma,
     emit_load,
+    emit_prefix_mask,
+    emit_splat,
     emit_store,
-    first_lanes,
-    repeat,
     vector_of,
 )
+from mmops.backends.cpu._simd.vectors import Vector
 
-# The longest block leaves registers for what is added to it.
+Block: TypeAlias = tuple[Vector, ...]
+
+# Vectors in a block. The longest leaves registers for what is added to it.
 _LONG, _MIDDLE = (8, 4) if HAS_WIDE_REGISTERS else (4, 2)
 
 
-def _starts(builder: Any, at: Any, vectors: int) -> list[Any]:
+def _emit_starts(builder: Builder, at: Value, vectors: int) -> Values:
     return [builder.add(at, at.type(vector * LANES)) for vector in range(vectors)]
 
 
-def block_loader(vectors: int) -> Any:
-    """Make `load(array, at, count)`. A block of one vector has `count` lanes, and a longer one is whole."""
+def block_loader(vectors: int) -> Step:
+    """Make `load_block(array, at, count)`. A block of one vector has `count` lanes; a longer one is whole."""
 
     @intrinsic
-    def load(typing_context: Any, array: Any, at: Any, count: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            mask = first_lanes(builder, args[2]) if vectors == 1 else None
-            starts = _starts(builder, args[1], vectors)
-            return cgutils.pack_array(
-                builder, [emit_load(context, builder, array, args[0], at, mask) for at in starts]
-            )
+    def load_block(typer: Typer, array: Type, at: Type, count: Type) -> Lowering:
+        def generate(context: Context, builder: Builder, _: Signature, args: Values) -> Value:
+            values, first, lanes = args
+            mask = emit_prefix_mask(builder, lanes) if vectors == 1 else None
+            starts = _emit_starts(builder, first, vectors)
+            block = [emit_load(context, builder, array, values, start, mask) for start in starts]
+            return cgutils.pack_array(builder, block)
 
         return types.UniTuple(vector_of(array), vectors)(array, types.intp, types.intp), generate
 
-    return load
+    return load_block
 
 
-def block_filler(vectors: int) -> Any:
-    """Make `fill(vector)`, which returns a block of that vector."""
+def block_filler(vectors: int) -> Step:
+    """Make `fill_block(vector)`, which returns a block of that vector."""
 
     @intrinsic
-    def fill(typing_context: Any, vector: Any) -> Any:
+    def fill_block(typer: Typer, vector: Type) -> Lowering:
         block = types.UniTuple(vector, vectors)
         return block(vector), lambda context, builder, _, args: cgutils.pack_array(builder, [*args] * vectors)
 
-    return fill
+    return fill_block
 
 
 @intrinsic
-def store_block(typing_context: Any, array: Any, at: Any, block: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        values = cgutils.unpack_tuple(builder, args[2])
-        for start, value in zip(_starts(builder, args[1], len(block)), values, strict=True):
-            emit_store(context, builder, array, args[0], start, value)
+def store_block(typer: Typer, array: Type, at: Type, block: Type) -> Lowering:
+    def generate(context: Context, builder: Builder, _: Signature, args: Values) -> None:
+        values, first, vectors = args
+        starts = _emit_starts(builder, first, len(block))
+        for start, vector in zip(starts, cgutils.unpack_tuple(builder, vectors), strict=True):
+            emit_store(context, builder, array, values, start, vector)
 
     return types.none(array, types.intp, block), generate
 
 
 @intrinsic
-def add_scaled(typing_context: Any, sums: Any, block: Any, weight: Any) -> Any:
+def add_scaled(typer: Typer, sums: Type, block: Type, weight: Type) -> Lowering:
     """Return `sums + block * weight`."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pairs = zip(*(cgutils.unpack_tuple(builder, each) for each in args[:2]), strict=True)
-        weights = repeat(builder, args[2])
-        return cgutils.pack_array(
-            builder, [emit_fma(builder, value, weights, total) for total, value in pairs]
-        )
+    def generate(context: Context, builder: Builder, _: Signature, args: Values) -> Value:
+        *blocks, scalar = args
+        pairs = zip(*(cgutils.unpack_tuple(builder, each) for each in blocks), strict=True)
+        weights = emit_splat(builder, scalar)
+        return cgutils.pack_array(builder, [emit_fma(builder, each, weights, total) for total, each in pairs])
 
     return sums(sums, block, sums.dtype.dtype), generate
 
 
 @intrinsic
-def dot(typing_context: Any, one: Any, other: Any) -> Any:
+def dot(typer: Typer, one: Type, other: Type) -> Lowering:
     """Return a vector whose lanes add up to the dot product of two blocks."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(context: Context, builder: Builder, _: Signature, args: Values) -> Value:
         pairs = list(zip(*(cgutils.unpack_tuple(builder, each) for each in args), strict=True))
         chains = [builder.fmul(*pair) for pair in pairs[:2]]
         for at, (left, right) in enumerate(pairs[2:]):
             chains[at % 2] = emit_fma(builder, left, right, chains[at % 2])
-        return functools.reduce(functools.partial(ir.IRBuilder.fadd, builder), chains)
+        return functools.reduce(builder.fadd, chains)
 
     return one.dtype(one, other), generate
 
 
-def over_channels(make: Callable[[Any, Any], Any]) -> Any:
-    """Return a step `(channels, args)` that covers the channels with ever shorter blocks, down to one vector.
+def over_channels(make: Callable[[Step, Step], Step]) -> Step:
+    """Turn a step on one block of channels into one on all of them, in blocks as long as fit.
 
-    `make(load, fill)` returns the step `(channel, count, args)` for one length of block.
+    `make(load_block, fill_block)` returns the step `(channel, remaining, args)` for one length of block. The
+    result is called as `(channels, args)`.
     """
-    long, middle, short = (
-        make(block_loader(vectors), block_filler(vectors)) for vectors in (_LONG, _MIDDLE, 1)
-    )
+    long, middle, short = (make(block_loader(each), block_filler(each)) for each in (_LONG, _MIDDLE, 1))
 
     @step
-    def cover(channels: int, args: Any) -> None:
+    def all_blocks(channels: int, args: tuple[Any, ...]) -> None:
         channel = 0
         while channel < channels:
-            count = channels - channel
-            if count >= _LONG * LANES:
-                long(channel, count, args)
+            remaining = channels - channel
+            if remaining >= _LONG * LANES:
+                long(channel, remaining, args)
                 channel += _LONG * LANES
-            elif count >= _MIDDLE * LANES:
-                middle(channel, count, args)
+            elif remaining >= _MIDDLE * LANES:
+                middle(channel, remaining, args)
                 channel += _MIDDLE * LANES
             else:
-                short(channel, count, args)
+                short(channel, remaining, args)
                 channel += LANES
 
-    return cover
+    return all_blocks

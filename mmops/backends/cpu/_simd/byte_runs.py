@@ -2,50 +2,60 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numba
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-BYTE, INT32 = ir.IntType(8), ir.IntType(32)
+from mmops.backends.cpu._simd.codegen import Builder, Context, Lowering, Signature, Type, Typer, Value, Values
+
+BYTE = ir.IntType(8)
 
 
 @intrinsic
-def array_at(typing_context: Any, pointer: Any, size: Any) -> Any:
-    """View the `size` bytes at a tensor's `data_ptr()`, which is quicker than going through NumPy."""
+def bytes_at(typer: Typer, pointer: Type, size: Type) -> Lowering:
+    """View the `size` bytes at a tensor's `data_ptr()` as an array, which is quicker than through NumPy."""
     array_type = types.Array(types.uint8, 1, "C")
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(context: Context, builder: Builder, _: Signature, args: Values) -> Value:
+        address, count = args
         array, data = (
             context.make_array(array_type)(context, builder),
-            builder.inttoptr(args[0], BYTE.as_pointer()),
+            builder.inttoptr(address, BYTE.as_pointer()),
         )
         context.populate_array(
-            array, data=data, shape=[args[1]], strides=[args[1].type(1)], itemsize=1, meminfo=None
+            array, data=data, shape=[count], strides=[count.type(1)], itemsize=1, meminfo=None
         )
         return array._getvalue()
 
     return array_type(types.intp, types.intp), generate
 
 
-def address(context: Any, builder: Any, array_type: Any, array: Any, at: Any, count: Any) -> Any:
-    """Emit the address of `array[at : at + count]`."""
-    array = context.make_array(array_type)(context, builder, array)
-    if numba.config.BOUNDSCHECK:
-        before = builder.icmp_signed("<", at, at.type(0))
-        beyond = builder.icmp_signed(">", builder.add(at, count), array.nitems)
-        with builder.if_then(builder.or_(before, beyond)):
-            context.call_conv.return_user_exc(builder, IndexError, ("byte access is out of bounds",))
-    return builder.gep(array.data, [at])
+class BytesEmitter:
+    """Emits accesses to an array of bytes that an intrinsic was given."""
 
+    def __init__(self, context: Context, builder: Builder, array_type: Type, array: Value) -> None:
+        self._context, self._builder = context, builder
+        self._array = context.make_array(array_type)(context, builder, array)
 
-def load(context: Any, builder: Any, array_type: Any, array: Any, at: Any, count: int) -> Any:
-    start = address(context, builder, array_type, array, at, at.type(count))
-    return builder.load(builder.bitcast(start, ir.VectorType(BYTE, count).as_pointer()), align=1)
+    def address(self, at: Value, count: Value) -> Value:
+        """Emit the address of `array[at : at + count]`."""
+        builder = self._builder
+        if numba.config.BOUNDSCHECK:
+            before = builder.icmp_signed("<", at, at.type(0))
+            beyond = builder.icmp_signed(">", builder.add(at, count), self._array.nitems)
+            with builder.if_then(builder.or_(before, beyond)):
+                self._context.call_conv.return_user_exc(
+                    builder, IndexError, ("byte access is out of bounds",)
+                )
+        return builder.gep(self._array.data, [at])
 
+    def load(self, at: Value, count: int) -> Value:
+        start = self._builder.bitcast(
+            self.address(at, at.type(count)), ir.VectorType(BYTE, count).as_pointer()
+        )
+        return self._builder.load(start, align=1)
 
-def store(context: Any, builder: Any, array_type: Any, array: Any, at: Any, value: Any) -> None:
-    start = address(context, builder, array_type, array, at, at.type(value.type.count))
-    builder.store(value, builder.bitcast(start, value.type.as_pointer()), align=1)
+    def store(self, at: Value, value: Value) -> None:
+        start = self._builder.bitcast(self.address(at, at.type(value.type.count)), value.type.as_pointer())
+        self._builder.store(value, start, align=1)

@@ -12,7 +12,7 @@ import numpy as np
 
 from mmops.backends.cpu._runtime.jit import step
 from mmops.backends.cpu._runtime.memory import Array
-from mmops.backends.cpu._simd.vectors import LANES, Vector, fma, load, splat, store
+from mmops.backends.cpu._simd import LANES, Vector, fma, load, splat, store
 
 BLOCK = 6
 
