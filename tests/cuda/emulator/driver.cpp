@@ -32,8 +32,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   const Kernel& kernel = *reinterpret_cast<Kernel*>(function);
   counts.launches++;
   try {
-    run(kernel, {{config->gridDimX, config->gridDimY, config->gridDimZ}, int(config->blockDimX / LANES),
-                 int(config->sharedMemBytes), parameters});
+    run(kernel, {{config->gridDimX, config->gridDimY, config->gridDimZ},
+                 int(config->blockDimX / LANES),
+                 int(config->sharedMemBytes),
+                 parameters});
   } catch (const Fault& fault) {
     last_error = (kernel.name + ": " + fault.message).substr(0, 900);  // Triton's buffer holds 1,024.
     return CUDA_ERROR_LAUNCH_FAILED;

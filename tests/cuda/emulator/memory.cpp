@@ -23,8 +23,12 @@ const char* const ACCESS_NAMES[] = {"load", "store", "atomic", "load"};
 class Region {
  public:
   Region(std::string name, uint64_t start, uint64_t bytes, int cell_bytes, bool outlives_program)
-      : name(name), start(start), bytes(bytes), cell_shift(std::countr_zero(unsigned(cell_bytes))),
-        cells((bytes >> cell_shift) + 1), outlives_program(outlives_program) {
+      : name(name),
+        start(start),
+        bytes(bytes),
+        cell_shift(std::countr_zero(unsigned(cell_bytes))),
+        cells((bytes >> cell_shift) + 1),
+        outlives_program(outlives_program) {
     // Pages come on first touch, so a huge tensor costs only what the kernel reaches.
     void* pages = mmap(nullptr, 3 * cells * sizeof(Stamp), PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -33,7 +37,9 @@ class Region {
   }
   ~Region() { munmap(stamps, 3 * cells * sizeof(Stamp)); }
 
-  bool holds(uint64_t address, int size) const { return address - start < bytes && address - start + size <= bytes; }
+  bool holds(uint64_t address, int size) const {
+    return address - start < bytes && address - start + size <= bytes;
+  }
 
   // Two accesses race if they are of different kinds, or stores of different values, and come from
   // different programs, or from different warps with no barrier between them.
@@ -68,10 +74,13 @@ class Region {
 };
 
 Memory::Memory(const Kernel& kernel, const Launch& launch)
-    : shared_data(launch.shared_bytes), local_data(kernel.local_bytes * launch.warps * LANES),
-      shared(new Region("shared memory", 0, launch.shared_bytes, 1, false)), local_bytes(kernel.local_bytes) {
+    : shared_data(launch.shared_bytes),
+      local_data(kernel.local_bytes * launch.warps * LANES),
+      shared(new Region("shared memory", 0, launch.shared_bytes, 1, false)),
+      local_bytes(kernel.local_bytes) {
   for (const Argument& each : arguments)
-    globals.emplace_back(new Region(each.name, each.start, each.bytes, std::min<int>(each.element_bytes, 4), true));
+    globals.emplace_back(
+        new Region(each.name, each.start, each.bytes, std::min<int>(each.element_bytes, 4), true));
   for (const auto& table : kernel.tables)
     globals.emplace_back(new Region("a table", uint64_t(table.data()), table.size(), 1, true));
   for (int thread = 0; thread < launch.warps * LANES; thread++)
@@ -94,7 +103,8 @@ Region* Memory::find_global(uint64_t address, int bytes) {
   return nullptr;
 }
 
-uint8_t* Memory::reach(Space space, Access access, uint64_t address, int bytes, int thread, const void* stored) {
+uint8_t* Memory::reach(Space space, Access access, uint64_t address, int bytes, int thread,
+                       const void* stored) {
   if (space == Space::generic) {
     space = address & LOCAL_WINDOW ? Space::local : address & SHARED_WINDOW ? Space::shared : Space::global;
     address &= ~(LOCAL_WINDOW | SHARED_WINDOW);

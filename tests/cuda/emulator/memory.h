@@ -39,7 +39,8 @@ class Memory {
   void pass_barrier() { ++interval; }
 
   // Return where a thread's access lies on the host. `stored` is what a store is about to write.
-  uint8_t* reach(Space space, Access access, uint64_t address, int bytes, int thread, const void* stored = nullptr);
+  uint8_t* reach(Space space, Access access, uint64_t address, int bytes, int thread,
+                 const void* stored = nullptr);
 
   // Count the global accesses since the last call as one request.
   void end_request(Access access);

@@ -36,7 +36,10 @@ uint64_t literal(const std::string& text) {
 class Parser {
  public:
   Parser(const char* ptx, Kernel& kernel) : tokens(ptx), kernel(kernel) {
-    globals = {{"_", SINK}, {"%tid.x", THREAD_INDEX}, {"%ntid.x", THREAD_COUNT}, {"%laneid", LANE_INDEX},
+    globals = {{"_", SINK},
+               {"%tid.x", THREAD_INDEX},
+               {"%ntid.x", THREAD_COUNT},
+               {"%laneid", LANE_INDEX},
                {"%warpid", WARP_INDEX}};
     for (int axis = 0; axis < 3; axis++) {
       const std::string name(1, "xyz"[axis]);
@@ -51,7 +54,7 @@ class Parser {
     size_t entry = 0;
     while (!tokens.at_end()) {
       const std::string word = tokens.next();
-      if (word == ".entry") entry = tokens.position, tokens.skip_block();
+      if (word == ".entry") entry = skip_entry();
       else if (word == ".func") function();
       else if (word == ".section") tokens.skip_block();
       else if (word == ".shared") globals[variable().name] = constant(0);  // Triton has one such array.
@@ -61,7 +64,8 @@ class Parser {
     tokens.position = entry;
     kernel.name = tokens.next();
     Scope parameters;
-    for (const Variable& each : parameter_list()) kernel.parameters.push_back({allocate(each, parameters), each.bytes});
+    for (const Variable& each : parameter_list())
+      kernel.parameters.push_back({allocate(each, parameters), each.bytes});
     tokens.skip_past("{");
     body(parameters, false);
     kernel.code.push_back({.flow = Flow::exit});
@@ -70,6 +74,13 @@ class Parser {
   }
 
  private:
+  // The functions that it calls may follow it, so it is parsed last.
+  size_t skip_entry() {
+    const size_t start = tokens.position;
+    tokens.skip_block();
+    return start;
+  }
+
   int constant(uint64_t bits) {
     auto [row, is_new] = constants.try_emplace(bits, kernel.register_count);
     if (is_new) kernel.constants.push_back({kernel.register_count++, bits});
@@ -89,11 +100,15 @@ class Parser {
     while (tokens.peek()[0] == '.') {
       const std::string word = tokens.next();
       if (word == ".align") tokens.next();
-      else if (size_t digits = word.find_first_of("1368"); digits != word.npos) result.element_bytes = std::atoi(&word[digits]) / 8;
+      else if (size_t digits = word.find_first_of("1368"); digits != word.npos)
+        result.element_bytes = std::atoi(&word[digits]) / 8;
     }
     result.name = tokens.next();
     result.bytes = result.element_bytes;
-    if (tokens.take("[") && !tokens.take("]")) result.bytes *= literal(tokens.next()), tokens.expect("]");
+    if (tokens.take("[") && !tokens.take("]")) {
+      result.bytes *= literal(tokens.next());
+      tokens.expect("]");
+    }
     return result;
   }
 
@@ -140,7 +155,8 @@ class Parser {
     Frame frame{{parameters}, is_inlined};
     while (!frame.scopes.empty()) statement(frame);
     frame.labels["return"] = kernel.code.size();
-    for (const auto& [position, label] : frame.branches) kernel.code[position].target = frame.labels.at(label);
+    for (const auto& [position, label] : frame.branches)
+      kernel.code[position].target = frame.labels.at(label);
   }
 
   void statement(Frame& frame) {
@@ -150,8 +166,14 @@ class Parser {
     else if (tokens.take(".reg")) registers(frame.scopes.back());
     else if (tokens.take(".local") || tokens.take(".param")) allocate(variable(), frame.scopes.back());
     else if (tokens.take(".pragma")) tokens.skip_past(";");
-    else if (tokens.take(".loc")) file = literal(tokens.next()), line = literal(tokens.next()), tokens.skip_line();
+    else if (tokens.take(".loc")) source_position();
     else instruction(frame);
+  }
+
+  void source_position() {
+    file = literal(tokens.next());
+    line = literal(tokens.next());
+    tokens.skip_line();
   }
 
   // As in `.reg .b32 low, high;` or `.reg .b32 %r<12>;`.
@@ -160,7 +182,8 @@ class Parser {
     do {
       const std::string name = tokens.next();
       if (tokens.take("<")) {
-        for (int number = literal(tokens.next()); number-- > 0;) scope[name + std::to_string(number)] = UNUSED;
+        for (int number = literal(tokens.next()); number-- > 0;)
+          scope[name + std::to_string(number)] = UNUSED;
         tokens.expect(">");
       } else {
         scope[name] = UNUSED;
@@ -197,7 +220,10 @@ class Parser {
 
   void instruction(Frame& frame) {
     Instruction result{.file = file, .line = line};
-    if (tokens.take("@")) result.guard_negated = tokens.take("!"), result.guard = value(frame);
+    if (tokens.take("@")) {
+      result.guard_negated = tokens.take("!");
+      result.guard = value(frame);
+    }
     std::string opcode = tokens.next();
     if (tokens.take(":")) {
       frame.labels[opcode] = kernel.code.size();
@@ -232,7 +258,8 @@ class Parser {
     std::string name;
     for (; !tokens.take(";"); tokens.take(",")) {
       if (!tokens.take("(")) name = tokens.next();
-      else for (; !tokens.take(")"); tokens.take(",")) arguments.push_back(value(frame));
+      else
+        for (; !tokens.take(")"); tokens.take(",")) arguments.push_back(value(frame));
     }
     if (!functions.contains(name)) {
       if (name != "__assertfail") lacking.insert("a call of " + name);

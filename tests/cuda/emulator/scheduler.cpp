@@ -41,7 +41,8 @@ Mask guarded(const Warp& warp, const Instruction& instruction, Mask lanes) {
 
 class Scheduler {
  public:
-  Scheduler(const Kernel& kernel, const Launch& launch) : kernel(kernel), grid(launch.grid), memory(kernel, launch) {
+  Scheduler(const Kernel& kernel, const Launch& launch)
+      : kernel(kernel), grid(launch.grid), memory(kernel, launch) {
     static std::vector<Register> registers;
     registers.resize(std::max<size_t>(registers.size(), launch.warps * kernel.register_count));
     for (int index = 0; index < launch.warps; index++) {
@@ -107,7 +108,8 @@ class Scheduler {
           if (warp.active != ALL_LANES) throw divergence();
           return path.position;
         case Flow::branch:
-          if (counts.instructions > deadline) throw Fault{"a loop does not end, or waits for another program"};
+          if (counts.instructions > deadline)
+            throw Fault{"a loop does not end, or waits for another program"};
           if (warp.active == path.lanes) {
             path.position = current->target;
           } else {
@@ -136,7 +138,9 @@ class Scheduler {
     return paths[0];
   }
 
-  static bool waits(const Instruction& each) { return each.flow == Flow::collective || each.flow == Flow::barrier; }
+  static bool waits(const Instruction& each) {
+    return each.flow == Flow::collective || each.flow == Flow::barrier;
+  }
 
   Fault divergence() const {
     const std::string what = current->flow == Flow::barrier ? "barrier" : "warp instruction";

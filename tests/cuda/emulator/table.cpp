@@ -17,8 +17,9 @@ struct Opcode {
   explicit Opcode(const std::string& text) {
     // The default rounding, hints to caches, and scopes and orderings. Approximations are exact here.
     static const std::set<std::string> IGNORED = {
-        "rn", "approx", "noftz", "uni", "sync", "aligned", "nc",      "ca",      "cg",      "cs",      "cv",      "wb",
-        "wt", "L1",     "L2",    "cta", "gpu",  "sys",     "relaxed", "acquire", "release", "acq_rel", "volatile"};
+        "rn",  "approx", "noftz",   "uni",     "sync",    "aligned", "nc",      "ca",
+        "cg",  "cs",     "cv",      "wb",      "wt",      "L1",      "L2",      "cta",
+        "gpu", "sys",    "relaxed", "acquire", "release", "acq_rel", "volatile"};
     for (size_t start = 0, end; start < text.size(); start = end + 1) {
       end = std::min(text.find('.', start), text.size());
       std::string part = text.substr(start, std::min(end, text.find("::", start)) - start);
@@ -31,7 +32,8 @@ struct Opcode {
   static bool is_type(const std::string& part) {
     const size_t digits = part.find_first_of("123456789");
     const std::string kind = part.substr(0, digits);
-    return digits != part.npos && (kind == "b" || kind == "u" || kind == "s" || kind == "f" || kind == "bf" || kind == "tf");
+    return digits != part.npos &&
+           (kind == "b" || kind == "u" || kind == "s" || kind == "f" || kind == "bf" || kind == "tf");
   }
 
   std::string key() const {
@@ -54,7 +56,8 @@ Action with_sources_flushed(Action action) {
   return [=](Warp& warp, Instruction instruction) {
     for (int position = 1; position < instruction.operand_count; position++) {
       for (int lane = 0; lane < LANES; lane++)
-        warp.registers[SCRATCH + position].set(lane, flushed(warp.operand(instruction, position).get<float>(lane)));
+        warp.registers[SCRATCH + position].set(lane,
+                                               flushed(warp.operand(instruction, position).get<float>(lane)));
       instruction.operands[position] = SCRATCH + position;
     }
     action(warp, instruction);
@@ -87,11 +90,13 @@ Action for_both_halves(Action action) {
       single.operands[0] = results == 2 ? instruction.operands[half] : SCRATCH;
       for (int source = 1; source <= instruction.operand_count - results; source++) {
         for (int lane = 0; lane < LANES; lane++)
-          warp.registers[SCRATCH + source].low[lane] = warp.operand(instruction, results + source - 1).low[lane] >> 16 * half;
+          warp.registers[SCRATCH + source].low[lane] =
+              warp.operand(instruction, results + source - 1).low[lane] >> 16 * half;
         single.operands[source] = SCRATCH + source;
       }
       action(warp, single);
-      for (int lane = 0; lane < LANES; lane++) packed.low[lane] |= (warp.registers[SCRATCH].low[lane] & 0xffff) << 16 * half;
+      for (int lane = 0; lane < LANES; lane++)
+        packed.low[lane] |= (warp.registers[SCRATCH].low[lane] & 0xffff) << 16 * half;
     }
     if (results == 1) warp.write(warp.operand(instruction, 0), packed, false);
   };
@@ -100,12 +105,15 @@ Action for_both_halves(Action action) {
 const Definition* find_or_derive(const Opcode& opcode) {
   if (auto row = table().find(opcode.key()); row != table().end()) return &row->second;
   if (opcode.types.empty()) return nullptr;
-  const bool takes_float = opcode.types.back() == "f32", gives_float = opcode.types[0] == "f32" && opcode.name != "setp";
+  const bool takes_float = opcode.types.back() == "f32",
+             gives_float = opcode.types[0] == "f32" && opcode.name != "setp";
   const bool is_packed = opcode.types.size() == 1 && opcode.types[0].ends_with("f16x2");
 
   Opcode simpler = opcode;
   std::function<Action(Action)> wrap;
-  const auto rounding = [](int direction) { return [=](Action action) { return with_rounding(direction, action); }; };
+  const auto rounding = [](int direction) {
+    return [=](Action action) { return with_rounding(direction, action); };
+  };
   if (simpler.modifiers.erase("ftz")) {
     wrap = [&](Action action) {
       if (takes_float) action = with_sources_flushed(action);
@@ -137,7 +145,8 @@ void define(const std::string& opcode, Action action, Flow flow, int operand_cou
 }
 
 void define_step(const char* name, const char* type, std::pair<Step, int> step_and_count) {
-  define(type ? name + std::string(".") + type : name, step_and_count.first, Flow::next, step_and_count.second);
+  define(type ? name + std::string(".") + type : name, step_and_count.first, Flow::next,
+         step_and_count.second);
 }
 
 const Definition* look_up(const std::string& opcode) {

@@ -1,9 +1,13 @@
 """The emulator fails on planted faults, and passes the same kernels without them."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 
 from tests.cuda.device import on_cuda, without_gpu
+from tests.cuda.emulator.test_instructions import _matmul
 
 triton = pytest.importorskip("triton", reason="triton is not installed")
 tl = triton.language
@@ -35,6 +39,34 @@ def test_a_race_between_programs(device):
     _copy[(2,)](torch.ones(64), torch.zeros(64), 31)  # Both store the same value.
     with pytest.raises(RuntimeError, match="race on target: store after another program's store"):
         _copy[(2,)](torch.arange(64.0), torch.zeros(64), 31)
+
+
+@triton.jit
+def _store_in_one_place(source, target):
+    at = tl.arange(0, 32)
+    tl.store(target + at // 32, tl.load(source + at))
+
+
+@on_cuda
+def test_a_race_between_lanes(device):
+    _store_in_one_place[(1,)](torch.ones(32), torch.zeros(1), num_warps=1)
+    with pytest.raises(RuntimeError, match="two lanes store different values"):
+        _store_in_one_place[(1,)](torch.arange(32.0), torch.zeros(1), num_warps=1)
+
+
+@triton.jit
+def _count(total, seen, VOLATILE: tl.constexpr):
+    tl.atomic_add(total, 1)
+    tl.store(seen + tl.program_id(0), tl.load(total, volatile=VOLATILE))
+
+
+@on_cuda
+def test_a_plain_load_beside_atomics(device):
+    seen = torch.zeros(2)
+    _count[(2,)](torch.zeros(1), seen, True, num_warps=1)
+    assert sorted(seen.tolist()) == [1, 2]
+    with pytest.raises(RuntimeError, match="race on total: atomic after another program's load"):
+        _count[(2,)](torch.zeros(1), seen, False, num_warps=1)
 
 
 @triton.jit
@@ -76,6 +108,27 @@ def test_a_divergent_barrier(device):
         run_assembly(ptx, [0] * 32 + [1] * 32)
 
 
+@contextlib.contextmanager
+def without(instruction, compiled):
+    """Take an instruction out of what Triton has compiled."""
+    assert instruction in compiled.asm["ptx"]
+    faulty = compiled.asm["ptx"].replace(instruction, f"// {instruction}").encode()
+    loaded = triton.runtime.driver.active.utils.load_binary(
+        compiled.name, faulty, compiled.metadata.shared, 0
+    )
+    with mock.patch.object(compiled, "function", loaded[1]):
+        yield
+
+
+@on_cuda
+def test_a_copy_that_is_not_waited_for_never_arrives(device):
+    a, b, c = torch.ones(64, 112).half(), torch.ones(112, 96).half(), torch.empty(64, 96)
+    with without("cp.async.wait_group", _matmul[(2, 3)](a, b, c, 112, 32, 32, "ieee")):
+        assert (c == 112).all()
+        _matmul[(2, 3)](a, b, c, 112, 32, 32, "ieee")
+    assert c.isnan().all()
+
+
 @triton.jit
 def _transpose(source, target):
     at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
@@ -88,10 +141,7 @@ def test_a_race_in_shared_memory(device):
     source, target = torch.randn(32, 32), torch.empty(32, 32)
     compiled = _transpose[(1,)](source, target)
     assert torch.equal(target, source.T)
-    faulty = compiled.asm["ptx"].replace("bar.sync", "// bar.sync").encode()
-    load = triton.runtime.driver.active.utils.load_binary
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="race on shared memory"):
-        patch.setattr(compiled, "function", load(compiled.name, faulty, compiled.metadata.shared, 0)[1])
+    with without("bar.sync", compiled), pytest.raises(RuntimeError, match="race on shared memory"):
         _transpose[(1,)](source, target)
 
 

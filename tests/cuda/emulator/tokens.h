@@ -30,7 +30,9 @@ class Tokens {
   }
 
   bool at_end() const { return position >= tokens.size(); }
-  std::string_view peek() const { return at_end() ? throw Fault{"the PTX ends early"} : tokens[position].text; }
+  std::string_view peek() const {
+    return at_end() ? throw Fault{"the PTX ends early"} : tokens[position].text;
+  }
 
   std::string next() {
     std::string text(peek());

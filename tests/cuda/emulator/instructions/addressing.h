@@ -4,14 +4,16 @@
 #include "../memory.h"
 #include "../table.h"
 
-inline const std::pair<std::string, Space> SPACES[] = {
-    {".global", Space::global}, {".const", Space::global}, {".shared", Space::shared},
-    {".local", Space::local},   {".param", Space::local},  {"", Space::generic}};
+inline const std::pair<std::string, Space> SPACES[] = {{".global", Space::global}, {".const", Space::global},
+                                                       {".shared", Space::shared}, {".local", Space::local},
+                                                       {".param", Space::local},   {"", Space::generic}};
 
-inline const std::pair<std::string, int> VECTORS[] = {{"", 1}, {".v1", 1}, {".v2", 2}, {".v4", 4}, {".v8", 8}};
+inline const std::pair<std::string, int> VECTORS[] = {
+    {"", 1}, {".v1", 1}, {".v2", 2}, {".v4", 4}, {".v8", 8}};
 
 // Return the address that an operand holds in a lane. `which` counts the instruction's addresses.
-inline uint64_t address_in(Warp& warp, const Instruction& instruction, int position, int lane, int which = 0) {
+inline uint64_t address_in(Warp& warp, const Instruction& instruction, int position, int lane,
+                           int which = 0) {
   return warp.operand(instruction, position).get<uint64_t>(lane) + instruction.offsets[which];
 }
 

@@ -18,7 +18,8 @@ Action atomic(Space space, int count, bool returns_old, Update<T> update) {
     for (int lane = LANES - 1; lane >= 0; lane--) {  // A GPU promises no order.
       if (!(warp.active >> lane & 1)) continue;
       const uint64_t address = address_in(warp, instruction, address_at, lane);
-      uint8_t* place = warp.memory->reach(space, Access::atomic, address, count * sizeof(T), thread_of(warp, lane));
+      uint8_t* place =
+          warp.memory->reach(space, Access::atomic, address, count * sizeof(T), thread_of(warp, lane));
       for (int i = 0; i < count; i++, place += sizeof(T)) {
         T old;
         std::memcpy(&old, place, sizeof(T));
@@ -76,7 +77,8 @@ Rows rows([] {
   define_integer<uint32_t>("u32");
   define_integer<int64_t>("s64");
   define_integer<uint64_t>("u64");
-  define_atomic<float>("add", "f32", [](float old, float a, float) { return flushed(flushed(old) + flushed(a)); });
+  define_atomic<float>("add", "f32",
+                       [](float old, float a, float) { return flushed(flushed(old) + flushed(a)); });
   define_atomic<double>("add", "f64", add);
   define_atomic<Half>("add", "f16", add);
   define_atomic<BFloat>("add", "bf16", add);

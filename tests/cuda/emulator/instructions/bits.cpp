@@ -43,7 +43,8 @@ void define_bits(const char* type, const char* signed_type) {
     return reversed;
   });
   lanewise("bfe", type, [](T a, uint8_t start, uint8_t length) { return extract_field(a, start, length); });
-  lanewise("bfe", signed_type, [](Signed a, uint8_t start, uint8_t length) { return extract_field(a, start, length); });
+  lanewise("bfe", signed_type,
+           [](Signed a, uint8_t start, uint8_t length) { return extract_field(a, start, length); });
   lanewise("bfi", type, [](T field, T into, uint8_t start, uint8_t length) -> T {
     if (start >= BITS) return into;
     const T mask = low_bits<T>(length) << start;
@@ -73,7 +74,8 @@ uint32_t look_up_bits(uint32_t a, uint32_t b, uint32_t c, uint32_t truth_table) 
 template <class T>
 void move(Warp& warp, const Instruction& instruction) {
   const int parts = instruction.operand_count - 1, bits = 8 * sizeof(T) / parts;
-  if (parts == 1) return warp.write(warp.operand(instruction, 0), warp.operand(instruction, 1), sizeof(T) == 8);
+  if (parts == 1)
+    return warp.write(warp.operand(instruction, 0), warp.operand(instruction, 1), sizeof(T) == 8);
   Register result{};
   if (instruction.first_group == 1) {
     for (int part = 0; part < parts; part++)
@@ -85,7 +87,8 @@ void move(Warp& warp, const Instruction& instruction) {
   }
   const Register whole = warp.operand(instruction, parts);
   for (int part = 0; part < parts; part++) {
-    for (int lane = 0; lane < LANES; lane++) result.low[lane] = whole.get<T>(lane) >> part * bits & low_bits<uint32_t>(bits);
+    for (int lane = 0; lane < LANES; lane++)
+      result.low[lane] = whole.get<T>(lane) >> part * bits & low_bits<uint32_t>(bits);
     warp.write(warp.operand(instruction, part), result, false);
   }
 }
@@ -111,8 +114,10 @@ Rows rows([] {
   lanewise("lop3.b32", [](Word a, Word b, Word c, Word table) { return look_up_bits(a, b, c, table); });
   lanewise("shf.l.wrap.b32", [](Word a, Word b, Word n) -> Word { return joined(a, b) << (n & 31) >> 32; });
   lanewise("shf.r.wrap.b32", [](Word a, Word b, Word n) -> Word { return joined(a, b) >> (n & 31); });
-  lanewise("shf.l.clamp.b32", [](Word a, Word b, Word n) -> Word { return joined(a, b) << std::min(n, 32u) >> 32; });
-  lanewise("shf.r.clamp.b32", [](Word a, Word b, Word n) -> Word { return joined(a, b) >> std::min(n, 32u); });
+  lanewise("shf.l.clamp.b32",
+           [](Word a, Word b, Word n) -> Word { return joined(a, b) << std::min(n, 32u) >> 32; });
+  lanewise("shf.r.clamp.b32",
+           [](Word a, Word b, Word n) -> Word { return joined(a, b) >> std::min(n, 32u); });
 });
 
 }  // namespace

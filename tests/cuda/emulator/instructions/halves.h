@@ -8,7 +8,8 @@ struct Half {
   _Float16 value;
 
   Half() = default;
-  Half(double wide) : value(float(wide) == wide ? _Float16(float(wide)) : _Float16(wide)) {}  // The first is quicker.
+  Half(double wide)
+      : value(float(wide) == wide ? _Float16(float(wide)) : _Float16(wide)) {}  // The first is quicker.
   operator double() const { return float(value); }
 };
 

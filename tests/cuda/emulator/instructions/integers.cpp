@@ -44,12 +44,15 @@ template <class T>
 Action with_carry(Sum sum, bool takes_carry, bool gives_carry) {
   return [=](Warp& warp, const Instruction& instruction) {
     for_lanes(warp.active, [&](int lane) {
-      const auto source = [&](int position) -> __uint128_t { return warp.operand(instruction, position).get<T>(lane); };
+      const auto source = [&](int position) -> __uint128_t {
+        return warp.operand(instruction, position).get<T>(lane);
+      };
       const bool carry = takes_carry && warp.registers[CARRY].get<bool>(lane);
-      const __uint128_t total = sum == Sum::add           ? source(1) + source(2) + carry
-                                : sum == Sum::subtract    ? source(1) - source(2) - carry
-                                : sum == Sum::low_product ? T(source(1) * source(2)) + source(3) + carry
-                                                          : (source(1) * source(2) >> 8 * sizeof(T)) + source(3) + carry;
+      const __uint128_t total = sum == Sum::add        ? source(1) + source(2) + carry
+                                : sum == Sum::subtract ? source(1) - source(2) - carry
+                                : sum == Sum::low_product
+                                    ? T(source(1) * source(2)) + source(3) + carry
+                                    : (source(1) * source(2) >> 8 * sizeof(T)) + source(3) + carry;
       warp.operand(instruction, 0).set(lane, T(total));
       if (gives_carry) warp.registers[CARRY].set(lane, total >> 8 * sizeof(T) != 0);
     });
@@ -58,7 +61,8 @@ Action with_carry(Sum sum, bool takes_carry, bool gives_carry) {
 
 template <class T>
 void define_carries(const std::string& bits) {
-  for (auto [form, takes, gives] : {std::tuple{".cc", false, true}, {"c", true, false}, {"c.cc", true, true}}) {
+  for (auto [form, takes, gives] :
+       {std::tuple{".cc", false, true}, {"c", true, false}, {"c.cc", true, true}}) {
     for (const char* sign : {".u", ".s"}) {
       define("add" + (form + (sign + bits)), with_carry<T>(Sum::add, takes, gives));
       define("sub" + (form + (sign + bits)), with_carry<T>(Sum::subtract, takes, gives));

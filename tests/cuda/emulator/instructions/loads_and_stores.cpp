@@ -11,7 +11,8 @@ Action load(Space space, int count) {
     const Access access = instruction.is_volatile ? Access::volatile_load : Access::load;
     for_lanes(warp.active, [&](int lane) {
       const uint64_t address = address_in(warp, instruction, count, lane);
-      const uint8_t* place = warp.memory->reach(space, access, address, count * sizeof(T), thread_of(warp, lane));
+      const uint8_t* place =
+          warp.memory->reach(space, access, address, count * sizeof(T), thread_of(warp, lane));
       for (int i = 0; i < count; i++) {
         T value;
         std::memcpy(&value, place + i * sizeof(T), sizeof(T));
@@ -31,12 +32,14 @@ Action store(Space space, int count) {
     for_lanes(warp.active, [&](int lane) {
       for (int i = 0; i < count; i++) values[lane][i] = warp.operand(instruction, 1 + i).get<T>(lane);
       const uint64_t address = address_in(warp, instruction, 0, lane);
-      places[lane] = warp.memory->reach(space, Access::store, address, bytes, thread_of(warp, lane), values[lane]);
+      places[lane] =
+          warp.memory->reach(space, Access::store, address, bytes, thread_of(warp, lane), values[lane]);
       std::memcpy(places[lane], values[lane], bytes);
     });
     if (space == Space::global)
       for_lanes(warp.active, [&](int lane) {
-        if (std::memcmp(places[lane], values[lane], bytes)) throw Fault{"race: two lanes store different values in one place"};
+        if (std::memcmp(places[lane], values[lane], bytes))
+          throw Fault{"race: two lanes store different values in one place"};
       });
     warp.memory->end_request(Access::store);
   };
@@ -59,7 +62,9 @@ void start_copy(Warp& warp, const Instruction& instruction) {
                      uint32_t(address_in(warp, instruction, 0, lane))};
     const int read = instruction.operand_count > 3 ? warp.operand(instruction, 3).get<int>(lane) : copy.bytes;
     const uint64_t source = address_in(warp, instruction, 1, lane, 1);
-    if (read) std::memcpy(copy.data, warp.memory->reach(Space::global, Access::load, source, read, thread_of(warp, lane)), read);
+    if (read)
+      std::memcpy(copy.data,
+                  warp.memory->reach(Space::global, Access::load, source, read, thread_of(warp, lane)), read);
     // It may land at any time from now on, so it races with whoever still reads there.
     warp.memory->reach(Space::shared, Access::store, copy.address, copy.bytes, thread_of(warp, lane));
     warp.copies.push_back(copy);
@@ -70,7 +75,8 @@ void start_copy(Warp& warp, const Instruction& instruction) {
 void finish_copies(Warp& warp, int groups_left_pending) {
   std::erase_if(warp.copies, [&](const PendingCopy& copy) {
     if (copy.group >= warp.committed_groups - groups_left_pending) return false;
-    uint8_t* place = warp.memory->reach(Space::shared, Access::store, copy.address, copy.bytes, thread_of(warp, 0));
+    uint8_t* place =
+        warp.memory->reach(Space::shared, Access::store, copy.address, copy.bytes, thread_of(warp, 0));
     std::memcpy(place, copy.data, copy.bytes);
     return true;
   });
@@ -85,7 +91,8 @@ Rows rows([] {
   define_accesses<int16_t>({"s16"});
   define_accesses<int32_t>({"s32"});
 
-  for (const char* name : {"cvta.global", "cvta.to.global", "cvta.const"}) lanewise(name, "u64", [](uint64_t a) { return a; });
+  for (const char* name : {"cvta.global", "cvta.to.global", "cvta.const"})
+    lanewise(name, "u64", [](uint64_t a) { return a; });
   lanewise("cvta.shared.u64", [](uint64_t a) { return a + SHARED_WINDOW; });
   lanewise("cvta.local.u64", [](uint64_t a) { return a + LOCAL_WINDOW; });
   lanewise("cvta.to.shared.u64", [](uint64_t a) { return a - SHARED_WINDOW; });

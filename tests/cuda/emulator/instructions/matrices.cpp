@@ -25,7 +25,8 @@ int read_factor(Warp& warp, const Instruction& instruction, int position, double
     for (int row = 0; row < ROWS; row += 8, position++)
       for (int lane = 0; lane < LANES; lane++) {
         const auto values = warp.operand(instruction, position).get<Packed<T>>(lane);
-        for (int i = 0; i < PER_REGISTER<T>; i++) factor[row + lane / 4][k + lane % 4 * PER_REGISTER<T> + i] = values[i];
+        for (int i = 0; i < PER_REGISTER<T>; i++)
+          factor[row + lane / 4][k + lane % 4 * PER_REGISTER<T> + i] = values[i];
       }
   return position;
 }
@@ -35,7 +36,8 @@ template <class Sum, class Factor, int M, int K>
 void multiply(Warp& warp, const Instruction& instruction) {
   double a[M][K], b[8][K];
   const int results = instruction.first_group;
-  const int addend_at = read_factor<Factor>(warp, instruction, read_factor<Factor>(warp, instruction, results, a), b);
+  const int addend_at =
+      read_factor<Factor>(warp, instruction, read_factor<Factor>(warp, instruction, results, a), b);
   Register sums[4];
   for (int position = 0; position < results; position++)
     for (int lane = 0; lane < LANES; lane++) {
@@ -65,11 +67,13 @@ Action load_tiles(int count, bool transposed) {
     Tile tiles[4];
     for (int lane = 0; lane < 8 * count; lane++) {
       const uint64_t address = address_in(warp, instruction, count, lane);
-      std::memcpy(tiles[lane / 8][lane % 8], warp.memory->reach(Space::shared, Access::load, address, 16, thread_of(warp, lane)), 16);
+      std::memcpy(tiles[lane / 8][lane % 8],
+                  warp.memory->reach(Space::shared, Access::load, address, 16, thread_of(warp, lane)), 16);
     }
     for (int i = 0; i < count; i++)
       for (int lane = 0; lane < LANES; lane++)
-        warp.operand(instruction, i).low[lane] = element(tiles[i], lane, 0, transposed) | element(tiles[i], lane, 1, transposed) << 16;
+        warp.operand(instruction, i).low[lane] =
+            element(tiles[i], lane, 0, transposed) | element(tiles[i], lane, 1, transposed) << 16;
   };
 }
 
@@ -83,7 +87,8 @@ Action store_tiles(int count, bool transposed) {
     for (int lane = 0; lane < 8 * count; lane++) {
       const uint16_t* row = tiles[lane / 8][lane % 8];
       const uint64_t address = address_in(warp, instruction, 0, lane);
-      std::memcpy(warp.memory->reach(Space::shared, Access::store, address, 16, thread_of(warp, lane), row), row, 16);
+      std::memcpy(warp.memory->reach(Space::shared, Access::store, address, 16, thread_of(warp, lane), row),
+                  row, 16);
     }
   };
 }

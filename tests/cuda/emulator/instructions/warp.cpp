@@ -3,8 +3,8 @@
 
 namespace {
 
-// Return the lane to read, given the lane, the operand, and the first and last lanes of its segment.
-using ChooseLane = int (*)(int lane, int operand, int first, int last);
+// Return the lane to read, or -1 for none. `segment` masks the bits of a lane that name its segment.
+using ChooseLane = int (*)(int lane, int operand, int segment, int last);
 
 // `shfl d|p, value, operand, segment_and_clamp, members`
 Action shuffle(ChooseLane choose) {
@@ -13,8 +13,8 @@ Action shuffle(ChooseLane choose) {
     Register result, in_range;
     for (int lane = 0; lane < LANES; lane++) {
       const int bounds = warp.operand(instruction, at + 2).low[lane], segment = bounds >> 8 & 31;
-      const int first = lane & segment, last = first | (bounds & 31 & ~segment);
-      const int source = choose(lane, warp.operand(instruction, at + 1).low[lane] & 31, first, last);
+      const int last = (lane & segment) | (bounds & 31 & ~segment);
+      const int source = choose(lane, warp.operand(instruction, at + 1).low[lane] & 31, segment, last);
       result.low[lane] = warp.operand(instruction, at).low[source < 0 ? lane : source];
       in_range.low[lane] = source >= 0;
     }
@@ -49,7 +49,8 @@ void define_reductions(const std::string& type) {
 
 void ballot(Warp& warp, const Instruction& instruction) {
   Mask votes = 0;
-  for_lanes(warp.active, [&](int lane) { votes |= Mask{warp.operand(instruction, 1).get<bool>(lane)} << lane; });
+  for_lanes(warp.active,
+            [&](int lane) { votes |= Mask{warp.operand(instruction, 1).get<bool>(lane)} << lane; });
   for_lanes(warp.active, [&](int lane) {
     warp.operand(instruction, 0).set(lane, votes & warp.operand(instruction, 2).low[lane]);
   });
@@ -64,14 +65,19 @@ Rows rows([] {
   define("bar.warp.sync", nothing, Flow::collective);
   define("trap", [](Warp&, const Instruction&) { throw Fault{"an assertion on the device failed"}; });
   // One warp runs at a time, and there are no caches.
-  for (const char* name : {"fence", "fence.sc", "membar", "membar.gl", "createpolicy.fractional.b64"}) define(name, nothing);
+  for (const char* name : {"fence", "fence.sc", "membar", "membar.gl", "createpolicy.fractional.b64"})
+    define(name, nothing);
 
   const std::pair<std::string, ChooseLane> shuffles[] = {
       {"up", [](int lane, int by, int, int last) { return lane - by >= last ? lane - by : -1; }},
       {"down", [](int lane, int by, int, int last) { return lane + by <= last ? lane + by : -1; }},
       {"bfly", [](int lane, int mask, int, int last) { return (lane ^ mask) <= last ? lane ^ mask : -1; }},
-      {"idx", [](int, int index, int first, int last) { return (first | index) <= last ? first | index : -1; }}};
-  for (const auto& [mode, choose] : shuffles) define("shfl." + mode + ".b32", shuffle(choose), Flow::collective);
+      {"idx", [](int lane, int index, int segment, int last) {
+         const int source = (lane & segment) | (index & ~segment);
+         return source <= last ? source : -1;
+       }}};
+  for (const auto& [mode, choose] : shuffles)
+    define("shfl." + mode + ".b32", shuffle(choose), Flow::collective);
 
   define_reductions<int32_t>("s32");
   define_reductions<uint32_t>("u32");
