@@ -1,15 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The workers share the cores, so a thread that spins while it waits would take time from the others.
+PARALLEL_PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test test-clients lint bench docs
+.PHONY: demo test test-cuda test-clients lint bench docs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/detect_coins.py
 
-# The workers share the cores, so a thread that spins while it waits would take time from the others.
 test: lint
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(PARALLEL_PYTEST) --ignore=tests/cuda
+
+# On the GPU if there is one, and else in the PTX emulator, which needs g++.
+test-cuda: $(VENV)/.dev
+	$(PARALLEL_PYTEST) tests/cuda
 
 test-clients: $(VENV)/.mmdet3d
 	$(BIN)/pytest tests/clients

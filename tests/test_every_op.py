@@ -12,8 +12,6 @@ from mmops._core import registry
 from mmops._core.select import choose
 from mmops.testing import assert_close, calls
 from mmops.testing.sample import Make, inputs_of
-from tests.cuda.device import on_cuda
-from tests.cuda.kernels import triton_ops
 
 OPS = {name: op for name in mmops.list_ops() if (op := registry.get_op(name)).tensors}
 DIFFERENTIABLE = [name for name, op in OPS.items() if op.differentiable]
@@ -88,12 +86,6 @@ def check_spoiled(name, backend, device, seed):
 @pytest.mark.parametrize("name", WITH_COORDINATES)
 def test_hostile_coordinates_on_the_cpu(name):
     assert all(check_spoiled(name, "cpu", "cpu", seed) for seed in range(SEEDS))
-
-
-@pytest.mark.parametrize("name", [each for each in WITH_COORDINATES if each in triton_ops()])
-@on_cuda
-def test_hostile_coordinates_on_cuda(device, name):
-    assert sum(check_spoiled(name, "cuda", device, seed) for seed in range(SEEDS // 4)) > 0
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -7,8 +7,7 @@ from mmops.testing.conformance import NotProvided, cases
 from mmops.testing.sample import inputs_of
 from tests.cuda.device import on_cuda, without_gpu
 from tests.cuda.kernels import kernel_of, triton_ops
-
-pytestmark = without_gpu
+from tests.test_every_op import SEEDS, WITH_COORDINATES, check_spoiled
 
 _SERVED = [
     pytest.param(name, dtype, id=f"{name}-{str(dtype).removeprefix('torch.')}")
@@ -18,6 +17,7 @@ _SERVED = [
 ]
 
 
+@without_gpu  # There the suite itself runs them.
 @pytest.mark.parametrize(("op", "dtype"), _SERVED)
 @on_cuda
 def test_conformance(device, op, dtype):
@@ -32,3 +32,9 @@ def test_conformance(device, op, dtype):
                 raise AssertionError(str(case)) from error
             passed.append(case.check.__name__)
     assert "values" in passed
+
+
+@pytest.mark.parametrize("name", [each for each in WITH_COORDINATES if each in triton_ops()])
+@on_cuda
+def test_hostile_coordinates(device, name):
+    assert sum(check_spoiled(name, "cuda", device, seed) for seed in range(SEEDS // 4)) > 0

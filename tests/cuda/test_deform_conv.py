@@ -9,6 +9,7 @@ from mmops.ops import modulated_deform_conv2d
 from tests.cuda.device import on_cuda
 from tests.cuda.kernels import triton_ops
 from tests.ops.random_deform_conv import check_random_call
+from tests.ops.test_deform_conv import check_the_far_end_of_a_huge_input
 
 from tests.cuda.compiler import variants_of_call  # isort: skip  # After the skip for an absent Triton.
 
@@ -32,6 +33,11 @@ def test_the_exact_gradient_when_every_sample_falls_on_one_pixel(device):
     finally:
         torch.use_deterministic_algorithms(False)
     assert input.grad[0, 0, 0, 0] == input.grad.sum() == 256 * 32 * 16 * 64 * 128
+
+
+@on_cuda
+def test_more_than_two_to_the_31_elements(device):
+    check_the_far_end_of_a_huge_input(device)
 
 
 def variants(images, channels, height, width):

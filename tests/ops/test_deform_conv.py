@@ -14,7 +14,6 @@ from mmops.ops import (
     modulated_deform_conv2d,
 )
 from mmops.testing import assert_close
-from tests.cuda.device import on_cuda
 
 PACKS = [DeformConv2dPack, ModulatedDeformConv2dPack]
 
@@ -144,11 +143,6 @@ def check_the_far_end_of_a_huge_input(device):
 
 def test_more_than_two_to_the_31_elements():
     check_the_far_end_of_a_huge_input("cpu")
-
-
-@on_cuda
-def test_more_than_two_to_the_31_elements_in_triton(device):
-    check_the_far_end_of_a_huge_input(device)
 
 
 @pytest.mark.parametrize("pack", PACKS)
