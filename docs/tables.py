@@ -1,7 +1,8 @@
-"""A hook for mkdocs. It writes the tables that list ops, so that adding an op edits no page."""
+"""A hook for mkdocs. It writes the tables and lists of ops, so that adding an op edits no page."""
 
 import importlib
 import re
+import sys
 from typing import Any
 
 import mmops
@@ -20,22 +21,29 @@ def has_kernel(name: str, op: str) -> bool:
     return probe.find_kernel(get_op(op)) is not None
 
 
-def kernels() -> list[list[str]]:
+def kernels() -> str:
     built_in = [op for op in mmops.list_ops() if get_op(op).public.__module__.startswith("mmops.")]
     rows = [[f"`{op}`", *("✓" * has_kernel(name, op) for name in BACKENDS)] for op in built_in]
-    return [["Op", *BACKENDS], *rows]
+    return as_markdown([["Op", *BACKENDS], *rows])
 
 
-def mmcv_names() -> list[list[str]]:
+def mmcv_names() -> str:
     rows = [["Submodule", "In mmops", "Not in mmops"]]
     for module, names in sorted(SUBMODULES.items()):
         if module.startswith("mmcv.ops."):
             cells = [[f"`{n}`" for n in names if is_missing(module, n) == lacks] for lacks in (False, True)]
             rows.append([f"`{module.rpartition('.')[2]}`", *map(", ".join, cells)])
-    return rows
+    return as_markdown(rows)
 
 
-TABLES = {"kernels": kernels, "mmcv": mmcv_names}
+def namesakes() -> str:
+    """mkdocstrings misses a function that has the name of its submodule."""
+    names = [name for name in mmops.ops.__all__ if f"mmops.ops.{name}" in sys.modules]
+    options = "options: {heading_level: 3, show_root_full_path: false}"
+    return "\n\n".join(f"::: {getattr(mmops.ops, name).__module__}.{name}\n    {options}" for name in names)
+
+
+WRITERS = {"kernels": kernels, "mmcv": mmcv_names, "namesakes": namesakes}
 
 
 def as_markdown(rows: list[list[str]]) -> str:
@@ -43,4 +51,4 @@ def as_markdown(rows: list[list[str]]) -> str:
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
-    return re.sub(r"<!-- table: (\w+) -->", lambda found: as_markdown(TABLES[found[1]]()), markdown)
+    return re.sub(r"<!-- generated: (\w+) -->", lambda found: WRITERS[found[1]](), markdown)

@@ -179,7 +179,9 @@ def pull_back(
         return tensor.detach().requires_grad_(want)
 
     def differentiate() -> Sequence[Tensor]:
-        given = [t if t is None else as_input(t, want) for t, want in zip(inputs, wanted, strict=True)]
+        given: list[Any] = [
+            t if t is None else as_input(t, want) for t, want in zip(inputs, wanted, strict=True)
+        ]
         leaves = [each for each, want in zip(given, wanted, strict=True) if want]
         pairs = [pair for pair in zip(function(*given), upstream, strict=True) if pair[0].requires_grad]
         if not pairs:
