@@ -268,10 +268,11 @@ def check_result(
 
 
 def fits_shape(tensor: Tensor, shape: Shape) -> bool:
-    if tensor.dim() != len(shape):
+    actual = tensor.shape
+    if len(actual) != len(shape):
         return False
-    for size, real in zip(shape, tensor.shape, strict=True):
-        if size != real and isinstance(size, int):
+    for axis, size in enumerate(shape):  # noqa: SIM110 (a generator costs more than the check)
+        if isinstance(size, int) and size != actual[axis]:
             return False
     return True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -80,7 +81,6 @@ class TensorOp(Definition):
         self.check = check
         self.check_options = check_options
         self.waits_for_host = waits_for_host
-        self._lists_by_types: dict[tuple[type, ...], _Lists | None] = {}
         super().__init__(name, family, tensors, options, output, shape, empty, check_values)
 
     def _bind(self) -> None:
@@ -107,9 +107,7 @@ def _call_eagerly(op: TensorOp, args: Args) -> Any:
     if torch_private.may_have_tangents():
         _refuse_tangents(op, args)
     types, count = tuple(map(type, args)), len(op.tensors)
-    if types not in op._lists_by_types:
-        op._lists_by_types[types] = _find_lists(op, types)
-    lists, tensors = op._lists_by_types[types], args[:count]
+    lists, tensors = _find_lists(op, types), args[:count]
     if lists is None or eager.is_watched(tensors) or not (device_type := eager.autocast_type(args[0].device)):
         if op.differentiable and torch_private.is_transformed(tensors):
             return autograd.Transformed.apply(
@@ -120,7 +118,7 @@ def _call_eagerly(op: TensorOp, args: Args) -> Any:
     if lists:
         passed = list(args)
         for at, member in lists:
-            passed[at] = list(map(member, args[at]))
+            passed[at] = [*map(member, args[at])]
         args = tuple(passed)
     if torch.is_autocast_enabled(device_type):
         return eager.call_without_autocast(device_type, _take_short_path, op, _autocast(op, args))
@@ -141,6 +139,7 @@ def _take_short_path(op: TensorOp, args: Args) -> Any:
     return run.forward(op, args, pin.name)[0]
 
 
+@functools.cache
 def _find_lists(op: TensorOp, types: tuple[type, ...]) -> _Lists | None:
     """Return None unless arguments of these types reach a kernel unchanged, but for tuples becoming lists."""
     if len(types) != op.arity:

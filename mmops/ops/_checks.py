@@ -49,8 +49,8 @@ def has_shape(tensor: Tensor, shape: Sequence[int | str]) -> bool:
     actual = tensor.shape
     if len(actual) != len(shape):
         return False
-    for size, real in zip(shape, actual, strict=True):
-        if type(size) is not str and (differs := size != real) is not False and is_known(differs):
+    for axis, size in enumerate(shape):
+        if type(size) is not str and (differs := size != actual[axis]) is not False and is_known(differs):
             return False
     return True
 
