@@ -7,6 +7,7 @@ hooks: [docs/tables.py]
 nav:
   - index.md
   - ops.md
+  - point-clouds.md
   - migration.md
   - data-parallel.md
   - layouts.md

@@ -1,10 +1,13 @@
 """The operators, under mmcv's names and in its submodules."""
 
+from mmops.ops.assign_score_withk import assign_score_withk
+from mmops.ops.ball_query import ball_query
 from mmops.ops.bbox import bbox_overlaps
 from mmops.ops.box_iou_quadri import box_iou_quadri
 from mmops.ops.box_iou_rotated import box_iou_rotated
 from mmops.ops.carafe import CARAFE, CARAFENaive, CARAFEPack, carafe, carafe_naive
 from mmops.ops.cc_attention import CrissCrossAttention
+from mmops.ops.chamfer_distance import chamfer_distance
 from mmops.ops.convert_color import convert_color
 from mmops.ops.corner_pool import CornerPool
 from mmops.ops.deform_conv import DeformConv2d, DeformConv2dPack, deform_conv2d
@@ -17,6 +20,9 @@ from mmops.ops.deform_roi_pool import (
 from mmops.ops.diff_iou_rotated import diff_iou_rotated_2d, diff_iou_rotated_3d
 from mmops.ops.flip import flip
 from mmops.ops.focal_loss import SigmoidFocalLoss, SoftmaxFocalLoss, sigmoid_focal_loss, softmax_focal_loss
+from mmops.ops.furthest_point_sample import furthest_point_sample, furthest_point_sample_with_dist
+from mmops.ops.gather_points import gather_points
+from mmops.ops.group_points import GroupAll, QueryAndGroup, grouping_operation
 from mmops.ops.iou3d import (
     boxes_iou3d,
     boxes_iou_bev,
@@ -26,6 +32,7 @@ from mmops.ops.iou3d import (
     nms_bev,
     nms_normal_bev,
 )
+from mmops.ops.knn import knn
 from mmops.ops.masked_conv import MaskedConv2d, masked_conv2d
 from mmops.ops.merge_cells import BaseMergeCell, ConcatCell, GlobalPoolingCell, SumCell
 from mmops.ops.modulated_deform_conv import (
@@ -43,6 +50,7 @@ from mmops.ops.nms_match import nms_match
 from mmops.ops.nms_rotated import nms_quadri, nms_rotated
 from mmops.ops.point_sample import SimpleRoIAlign, point_sample, rel_roi_point_to_rel_img_point
 from mmops.ops.points_in_boxes import points_in_boxes_all, points_in_boxes_cpu, points_in_boxes_part
+from mmops.ops.points_sampler import PointsSampler
 from mmops.ops.psa_mask import PSAMask
 from mmops.ops.python_function import python_function
 from mmops.ops.roi_align import RoIAlign, roi_align
@@ -71,6 +79,8 @@ from mmops.ops.sparse_rulebook import sparse_rulebook
 from mmops.ops.sparse_structure import SparseConvTensor, scatter_nd
 from mmops.ops.ssd_random_crop import ssd_random_crop
 from mmops.ops.sync_bn import SyncBatchNorm
+from mmops.ops.three_interpolate import three_interpolate
+from mmops.ops.three_nn import three_nn
 from mmops.ops.transpose import transpose
 from mmops.ops.voxelize import Voxelization, voxelization
 
@@ -88,6 +98,7 @@ __all__ = [
     "DeformRoIPoolPack",
     "DynamicScatter",
     "GlobalPoolingCell",
+    "GroupAll",
     "MaskedConv2d",
     "ModulatedDeformConv2d",
     "ModulatedDeformConv2dPack",
@@ -95,6 +106,8 @@ __all__ = [
     "MultiScaleDeformableAttention",
     "MultiScaleDeformableAttnFunction",
     "PSAMask",
+    "PointsSampler",
+    "QueryAndGroup",
     "RoIAlign",
     "RoIAlignRotated",
     "RoIAwarePool3d",
@@ -120,6 +133,8 @@ __all__ = [
     "SumCell",
     "SyncBatchNorm",
     "Voxelization",
+    "assign_score_withk",
+    "ball_query",
     "batched_nms",
     "bbox_overlaps",
     "box_iou_quadri",
@@ -129,6 +144,7 @@ __all__ = [
     "boxes_overlap_bev",
     "carafe",
     "carafe_naive",
+    "chamfer_distance",
     "convert_color",
     "deform_conv2d",
     "deform_roi_pool",
@@ -136,6 +152,11 @@ __all__ = [
     "diff_iou_rotated_3d",
     "dynamic_scatter",
     "flip",
+    "furthest_point_sample",
+    "furthest_point_sample_with_dist",
+    "gather_points",
+    "grouping_operation",
+    "knn",
     "masked_conv2d",
     "modulated_deform_conv2d",
     "multi_scale_deformable_attn_pytorch",
@@ -165,6 +186,8 @@ __all__ = [
     "sparse_rulebook",
     "sparse_weight_layout",
     "ssd_random_crop",
+    "three_interpolate",
+    "three_nn",
     "transpose",
     "voxelization",
 ]
