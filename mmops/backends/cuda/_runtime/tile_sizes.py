@@ -20,6 +20,13 @@ TILE_SIZES = {
     "convert_color": TileSize(1024, 1, 4),  # Pixels.
     "transpose": TileSize(64, 64, 8),  # Of a matrix.
     # Point clouds: neighbours and groups
+    "furthest_in_registers": TileSize(4096, 1, 16),  # Points; a larger cloud is streamed.
+    "furthest_streamed": TileSize(2048, 1, 16),  # Points.
+    "ball_query": TileSize(4, 128, 1),  # Centres, points.
+    "three_nearest": TileSize(128, 1, 2),  # Centres.
+    "many_nearest": TileSize(2, 128, 1),  # Centres, points.
+    "nearest_features": TileSize(16, 128, 4),  # Centres, points.
+    "group_points": TileSize(4, 256, 4),  # Channels, positions.
     # Losses
     "focal_loss": TileSize(512, 1, 4),  # Logits.
     # Point clouds: voxels and boxes

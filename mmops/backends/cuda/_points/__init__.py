@@ -1,0 +1,1 @@
+"""Steps that the point-cloud kernels share."""
