@@ -1,0 +1,64 @@
+"""Moving features between points, at the sizes of VoteNet, PV-RCNN, PointRCNN and PAConv."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mmops import ops
+from mmops.bench.workload import Contest, Setup, training, workload
+from mmops.bench.workloads._peers import on_reference
+
+Inputs = tuple[Sequence[Tensor], Sequence[Tensor]]
+
+
+def _workloads(name: str, op: Callable[..., Tensor], **targets: float) -> Callable[[Callable], Callable]:
+    """Register a forward and a training workload. The function makes differentiable inputs, and the rest."""
+
+    def register(make: Callable[[int], Inputs]) -> Callable[[int], Inputs]:
+        def contest(setup: Setup, trains: bool) -> Contest:
+            features, rest = (
+                [each.to(setup.device) for each in part] for part in make(setup.batch * setup.scale)
+            )
+            call = functools.partial(op, *(each.requires_grad_(trains) for each in features), *rest)
+            upstream = [torch.randn_like(call())] if trains else []
+            ours = training(call, features, upstream) if trains else call
+            return Contest(ours, on_reference(ours), inputs=[*features, *rest, *upstream])
+
+        for variant, trains in ((name, False), (f"{name}-train", True)):
+            workload(variant, max_growth=12, **targets)(functools.partial(contest, trains=trains))
+        return make
+
+    return register
+
+
+def _indices(points: int, *shape: int) -> Tensor:
+    return torch.randint(points, shape, dtype=torch.int32)
+
+
+@_workloads("grouping_operation/votenet", ops.grouping_operation, cpu=5, cuda=1)
+def grouping(batch: int) -> Inputs:
+    return [torch.randn(batch, 128, 2048)], [_indices(2048, batch, 1024, 32)]
+
+
+@_workloads("grouping_operation/stacked", ops.grouping_operation, cpu=5, cuda=1)
+def stacked_grouping(batch: int) -> Inputs:
+    counts = [torch.full((batch,), rows, dtype=torch.int32) for rows in (2048, 27_648)]
+    return [torch.randn(batch * 2048, 16)], [_indices(2048, batch * 27_648, 16), *counts]
+
+
+@_workloads("gather_points/3dssd", ops.gather_points, cpu=5, cuda=1)
+def gathering(batch: int) -> Inputs:
+    return [torch.randn(batch, 128, 4096)], [_indices(4096, batch, 1024)]
+
+
+@_workloads("three_interpolate/pointrcnn", ops.three_interpolate, cpu=5, cuda=1)
+def interpolation(batch: int) -> Inputs:
+    return [torch.randn(batch, 256, 4096)], [_indices(4096, batch, 16384, 3), torch.rand(batch, 16384, 3)]
+
+
+@_workloads("assign_score_withk/paconv", ops.assign_score_withk, cpu=5)
+def mixing(batch: int) -> Inputs:
+    features = [torch.randn(batch, 1024, 16, 64) for _ in range(2)]
+    return [torch.rand(batch, 256, 32, 16), *features], [_indices(1024, batch, 256, 32).long()]
