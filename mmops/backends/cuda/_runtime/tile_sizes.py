@@ -33,4 +33,8 @@ TILE_SIZES = {
     # Boxes
     "diff_iou_rotated_backward": TileSize(128, 1, 4),  # Pairs.
     # Sparse convolution
+    "sparse_convolution": TileSize(64, 64, 4),  # Output sites and channels.
+    "sparse_pool": TileSize(32, 32, 4),  # Sites and channels.
+    "sparse_rulebook": TileSize(256, 1, 4),  # Sites.
+    "sparse_weight_gradient": TileSize(64, 64, 4),  # Input and output channels.
 }
