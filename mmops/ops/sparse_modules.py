@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mmops._versions import is_known
 from mmops.ops.sparse_structure import SparseConvTensor
 
 __all__ = ["RemoveGrid", "SparseModule", "SparseSequential", "ToDense"]
@@ -83,6 +84,8 @@ class SparseSequential(SparseModule):
                     self.sparity_dict[name] = input.sparity
                 input = module(input)
             elif not is_eager or len(input.indices) or any(True for _ in module.parameters()):
+                if not is_eager and isinstance(module, (nn.BatchNorm1d, nn.SyncBatchNorm)):
+                    _promise_rows(input.features, 2 if module.training else 1)
                 input = input.replace_feature(module(input.features))
         return input
 
@@ -100,6 +103,12 @@ class SparseSequential(SparseModule):
         fused = SparseSequential(*layers)
         fused.training = self.training
         return fused
+
+
+def _promise_rows(features: Tensor, least: int) -> None:
+    """Torch's batch norm branches on its rows. Where their number depends on data, the graph asserts it."""
+    if not is_known(features.shape[0] < least):
+        torch._check(features.shape[0] >= least)
 
 
 class ToDense(SparseModule):
