@@ -17,7 +17,7 @@ from mmops.backends.cpu._points.containment import (
 )
 from mmops.backends.cpu._runtime.jit import kernel
 from mmops.backends.cpu._runtime.memory import WIDE_DTYPES, Array, empty, flat
-from mmops.backends.cpu._runtime.scratch import clear, indices
+from mmops.backends.cpu._runtime.scratch import alike, clear, indices
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 
 
@@ -41,11 +41,11 @@ def _marked(result: Tensor, points: Tensor, boxes: Tensor) -> Tensor:
 def _mark(queue: Array, result: Array, scene: Scene, every_box: bool) -> None:
     (batch, count, _), boxes = scene.points.shape, scene.boxes.shape[1]
     blocks, columns = -(-count // BLOCK), boxes if every_box else 1
-    index, found = indices(index_size(scene)), indices(BLOCK)
+    index, found, slabs = indices(index_size(scene)), indices(BLOCK), alike(scene.spans, 2 * BLOCK)
     task = take(queue)
     while task < batch * blocks:
         cloud, block = task // blocks, task % blocks
-        index_block(index, scene, cloud, block)
+        index_block(index, slabs, scene, cloud, block)
         marks = result[cloud * count * columns : (cloud + 1) * count * columns]
         own = marks[block * BLOCK * columns : (block + 1) * BLOCK * columns]
         if every_box:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import Array, as_array
-from mmops.backends.cpu._runtime.scratch import clear
+from mmops.backends.cpu._runtime.scratch import alike, clear
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 from mmops.backends.cpu._simd import lowest_bit
 
@@ -34,12 +34,14 @@ class Scene(NamedTuple):
 
     Attributes:
         points: `(B, N, 3)`.
+        xyz: The same as `(B, 3 * N)`, whose stride the compiler knows.
         boxes: `(B, T, 8)`, with the cosine and sine for the yaw.
         grids: `(B, 2, 2)`: for x and y, where the second slab starts, and the slabs in a unit of length.
         spans: `(B, T, 2, 2)`: for x and y, the rows of an index that bound a box. Equal if it holds nothing.
     """
 
     points: Array
+    xyz: Array
     boxes: Array
     grids: Array
     spans: Array
@@ -50,15 +52,19 @@ def prepare(points: Tensor, boxes: Tensor) -> Scene:
     dtype = torch.promote_types(points.dtype, boxes.dtype)
     clouds, given = as_array(points.to(dtype)), as_array(boxes.to(dtype))
     batch, count, _ = given.shape
-    prepared, spans = np.empty((batch, count, 8), given.dtype), np.empty((batch, count, 2, 2), np.int64)
-    scene = Scene(clouds, prepared, np.empty((batch, 2, 2)), spans)
+    prepared, grids = np.empty((batch, count, 8), given.dtype), np.empty((batch, 2, 2), given.dtype)
+    scene = Scene(
+        clouds, clouds.reshape(batch, -1), prepared, grids, np.empty((batch, count, 2, 2), np.int32)
+    )
     _prepare(scene, given)
     return scene
 
 
 @step
-def _slab(position: float, grid: Array) -> int:
-    return int(min(max(0.0, (position - grid[0]) * grid[1] + 1), _SLABS - 1.0))
+def _slab(position: float, grid: Array) -> np.int32:
+    """Never falls as `position` rises, however the steps round. NaN gives 0."""
+    real = grid.dtype.type
+    return np.int32(min(max(real(0), (real(position) - grid[0]) * grid[1] + real(1)), real(_SLABS - 1)))
 
 
 @step
@@ -89,7 +95,7 @@ def _prepare(scene: Scene, given: Array) -> None:
             for at in range(0, len(points), len(points) // _SAMPLED_POINTS + 1):
                 low, high = min(low, points[at, axis]), max(high, points[at, axis])
             low, high, grid = max(low, box_low), min(high, box_high), scene.grids[cloud, axis]
-            grid[0], grid[1] = low, (_SLABS - 2.01) / (high - low) if high - low > 1e-30 else 0.0
+            grid[0], grid[1] = low, (_SLABS - 2.01) / (high - low) if 1e-30 < high - low < 1e30 else 1.0
             for at in range(len(boxes)):
                 first, last = _bounds(boxes[at], axis)
                 row, span = axis * (_SLABS + 1), scene.spans[cloud, at, axis]
@@ -99,19 +105,21 @@ def _prepare(scene: Scene, given: Array) -> None:
 
 @step
 def index_size(scene: Scene) -> int:
-    """Return the number of int64 in the index of one block."""
-    return _ROWS * ((min(scene.points.shape[1], BLOCK) + 63) // 64)
+    """Return the number of int64 in the index of one block. Rows of odd length spread over the cache."""
+    return _ROWS * ((min(scene.points.shape[1], BLOCK) + 63) // 64 | 1)
 
 
 @step
-def index_block(index: Array, scene: Scene, cloud: int, block: int) -> None:
+def index_block(index: Array, slabs: Array, scene: Scene, cloud: int, block: int) -> None:
+    """`slabs` is scratch for `2 * BLOCK` int32."""
     words, points = len(index) // _ROWS, scene.points[cloud, block * BLOCK : (block + 1) * BLOCK]
-    x_grid, y_grid = scene.grids[cloud, 0], scene.grids[cloud, 1]
+    x_grid, y_grid, xyz = scene.grids[cloud, 0], scene.grids[cloud, 1], scene.xyz[cloud, 3 * block * BLOCK :]
+    for at in range(len(points)):  # Apart from the next loop, this one is vectorised.
+        slabs[at], slabs[BLOCK + at] = _slab(xyz[3 * at], x_grid), _slab(xyz[3 * at + 1], y_grid)
     clear(index)
     for at in range(len(points)):
-        x_row, y_row = _slab(points[at, 0], x_grid) + 1, _slab(points[at, 1], y_grid) + _SLABS + 2
-        index[x_row * words + (at >> 6)] |= 1 << (at & 63)
-        index[y_row * words + (at >> 6)] |= 1 << (at & 63)
+        index[np.uint64((slabs[at] + 1) * words + (at >> 6))] |= 1 << (at & 63)
+        index[np.uint64((slabs[BLOCK + at] + _SLABS + 2) * words + (at >> 6))] |= 1 << (at & 63)
     # The rows of y start from all the points, which the difference of two rows cancels.
     for row in range(1, _ROWS):
         earlier, later = index[(row - 1) * words : row * words], index[row * words : (row + 1) * words]
@@ -130,9 +138,9 @@ def index_clouds(scene: Scene) -> Array:
 @kernel
 def _index_clouds(queue: Array, indexes: Array, scene: Scene) -> None:
     batch, blocks, _ = indexes.shape
-    task = take(queue)
+    slabs, task = alike(scene.spans, 2 * BLOCK), take(queue)
     while task < batch * blocks:
-        index_block(indexes[task // blocks, task % blocks], scene, task // blocks, task % blocks)
+        index_block(indexes[task // blocks, task % blocks], slabs, scene, task // blocks, task % blocks)
         task = take(queue)
 
 
