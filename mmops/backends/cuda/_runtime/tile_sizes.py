@@ -30,6 +30,13 @@ TILE_SIZES = {
     # Losses
     "focal_loss": TileSize(512, 1, 4),  # Logits.
     # Point clouds: voxels and boxes
+    "voxel_keys": TileSize(512, 1, 4),  # Points.
+    "voxel_fill": TileSize(128, 4, 4),  # Slots of voxels, and columns of a point.
+    "reduce_groups": TileSize(8, 32, 1),  # Points of one voxel or cell, and channels.
+    "dynamic_scatter_backward": TileSize(32, 32, 4),  # Points and channels.
+    "points_in_boxes": TileSize(128, 8, 4),  # Points and boxes.
+    "scan_box": TileSize(1024, 1, 8),  # Points that are tried against one box.
+    "roipoint_gather": TileSize(32, 32, 4),  # Sampled points and channels.
     # Boxes
     "diff_iou_rotated_backward": TileSize(128, 1, 4),  # Pairs.
     # Sparse convolution
