@@ -65,6 +65,8 @@ def is_known(condition: Any) -> bool:
         return bool(condition)
     from torch.fx.experimental import symbolic_shapes
 
-    if hasattr(symbolic_shapes, "guard_or_false"):
+    if TORCH >= (2, 8):
         return symbolic_shapes.guard_or_false(condition)
-    return symbolic_shapes.statically_known_true(condition)
+    if torch.compiler.is_dynamo_compiling():  # It traces no other test, and raises if this can't decide.
+        return symbolic_shapes.guard_size_oblivious(condition)
+    return bool(condition) if condition.node.has_hint() else symbolic_shapes.statically_known_true(condition)
