@@ -13,7 +13,7 @@ from mmops._core.registry import Backend
 from mmops.testing.checks import NotProvided, Subject, checks_for
 from mmops.testing.report import Result
 from mmops.testing.sample import inputs_of
-from mmops.testing.targets import devices, devices_for, why_absent
+from mmops.testing.targets import devices, devices_for, why_absent, why_lacking
 
 __all__ = ["Case", "NotProvided", "cases"]
 
@@ -42,6 +42,8 @@ class Case:
         if not inputs_of(op.name).samples:
             raise AssertionError(f"{op.name} has no samples: register some with mmops.testing.sample_inputs")
         subject = Subject(op, backend.name, torch.device(self.device), self.dtype)
+        if reason := why_lacking(subject.device, subject.dtype):
+            raise NotProvided(f"{backend.name}: {reason}")
         self.check(subject)
 
     def result(self, status: str, reason: str = "") -> Result:

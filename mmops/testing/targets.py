@@ -9,6 +9,7 @@ import torch
 
 from mmops import _versions
 from mmops._core import registry
+from mmops._core.op import dtype_name
 from mmops._core.registry import Backend
 
 
@@ -30,6 +31,22 @@ def why_absent(backend: Backend) -> str | None:
     """Return why `backend` can't be tested on this machine, or None."""
     reason = backend.why_unavailable()
     return reason or (None if devices_for(backend) else f"torch finds no {backend.device_type} device")
+
+
+def why_lacking(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Return why `device` can't compute in `dtype`, or None."""
+
+    def doubled(dtype: torch.dtype) -> torch.Tensor:
+        ones = torch.ones(2, dtype=dtype).to(device)
+        return ones + ones
+
+    lack = f"{device.type} has no {dtype_name(dtype)}"
+    try:
+        given = doubled(dtype).dtype
+    except (TypeError, RuntimeError) as error:
+        doubled(torch.float32)  # A device that an earlier kernel has crashed must fail, and not be excused.
+        return f"{lack} ({' '.join(str(error).split())})"
+    return None if given == dtype else f"{lack} (it gives {dtype_name(given)} instead)"
 
 
 def _devices_of_type(device_type: str) -> list[torch.device]:

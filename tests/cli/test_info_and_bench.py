@@ -70,3 +70,13 @@ def test_scratch_counts_temporaries_and_not_results():
     if measured is None:
         pytest.skip("this system does not report peak memory")
     assert measured == pytest.approx(80, abs=10)
+
+
+def test_check_runs_one_dtype_with_the_values_first(capsys):
+    assert main(["check", "reference", "flip", "nms", "--device=cpu", "--dtype=Float16", "--verbose"]) == 0
+    lines = capsys.readouterr().out.partition("Backend")[0].splitlines()
+    assert lines[:2] == [f"passed {op}-reference-cpu-float16-values" for op in ("flip", "nms")]
+    assert len(lines) > 2 and all("-float16-" in line for line in lines)
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", "reference", "nms", "--dtype=float8"])
+    assert "--dtype must be one of float32" in capsys.readouterr().err
