@@ -88,7 +88,7 @@ def traced(function, *example):
 
 def exported(function, *example):
     """The bare graph, which has none of the guards that `module()` puts before it."""
-    return torch.export.export(Calling(function), example).graph_module
+    return torch.export.export(Calling(function), example, strict=False).graph_module
 
 
 @pytest.mark.parametrize("record", [traced, exported])
@@ -121,7 +121,7 @@ def test_boxes_chosen_by_their_scores_export():
         dets, kept = ops.nms(boxes[scores > 0.3], scores[scores > 0.3], 0.5)
         return dets, ops.bbox_overlaps(boxes[kept], boxes)
 
-    program = torch.export.export(Calling(detect), (BOXES, SCORES)).module()
+    program = torch.export.export(Calling(detect), (BOXES, SCORES), strict=False).module()
     for scores in (SCORES, SCORES.flip(0), SCORES * 0):
         assert_close(program(BOXES, scores), detect(BOXES, scores))
 
@@ -139,7 +139,8 @@ def test_every_op_exports_with_rows_that_depend_on_data(op):
 
     masks = tuple(torch.ones(len(tensors[at]), dtype=torch.bool) for at in chosen)
     with mmops.use_backend("reference"):
-        assert_close(torch.export.export(Calling(call), masks).module()(*masks), op(*tensors, *options))
+        program = torch.export.export(Calling(call), masks, strict=False)
+        assert_close(program.module()(*masks), op(*tensors, *options))
 
 
 def test_the_second_derivative_of_one_bin():
