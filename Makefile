@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The workers share the cores, so a thread that spins while it waits would take time from the others.
 PARALLEL_PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test test-cuda test-clients lint bench docs
+.PHONY: demo test test-cuda test-clients test-versions test-pyinstaller lint bench docs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/detect_coins.py
@@ -18,6 +18,15 @@ test-cuda: $(VENV)/.dev
 
 test-clients: $(VENV)/.mmdet3d
 	$(BIN)/pytest tests/clients
+
+# It needs python3.10, python3.12 and python3.13 on the PATH, and keeps an environment for each in .venvs/.
+test-versions:
+	$(PYTHON) scripts/version_matrix.py
+
+test-pyinstaller:
+	$(PYTHON) -m venv .venvs/pyinstaller
+	.venvs/pyinstaller/bin/python -m pip install pyinstaller .
+	.venvs/pyinstaller/bin/python scripts/check_pyinstaller.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
