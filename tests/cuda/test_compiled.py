@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 
 import pytest
 
@@ -49,12 +50,9 @@ def test_compiles_without_spills(op, architecture):
         used = resources(compiled)
         print(f"{variant}: {used}, {compiled.metadata.shared} bytes shared")
         assert compiled.metadata.shared <= _SHARED_BYTES, str(variant)
-        # CUDA's sine and cosine keep a table on the stack, for huge angles.
-        allowed = (
-            40
-            if "__cudart_i2opi_d" in compiled.asm["ptx"]
-            else 32 * ("__cudart_i2opi" in compiled.asm["ptx"])
-        )
+        # CUDA's sine and cosine declare arrays on the stack, for huge angles.
+        arrays = re.findall(r"\.local .*\[(\d+)\]", compiled.asm["ptx"])
+        allowed = sum(-(-int(size) // 8) * 8 for size in arrays)
         assert used["STACK"] + used["LOCAL"] <= allowed, f"{variant} spills: {used}"
 
 
