@@ -1,14 +1,12 @@
-"""Which sites of two grids a sparse layer's kernel links, and what makes a set of sites valid."""
+"""Which sites of two grids a sparse layer's kernel links."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from mmops.ops._checks import as_choice, as_int
@@ -130,41 +128,3 @@ def check_geometry(geometry: Geometry, batch_size: int) -> None:
             f"a batch of padded grids must have at most 2^56 cells and sides under 2^31, "
             f"got {batch_size} of {padded}"
         )
-
-
-def cells_of(indices: Tensor, spatial_shape: Sequence[int]) -> Tensor:
-    """Number each site's cell within its sample, in row-major order."""
-    cells = indices[:, 1].long()
-    for axis in range(1, len(spatial_shape)):
-        cells = cells * spatial_shape[axis] + indices[:, axis + 1]
-    return cells
-
-
-def check_sites(indices: Tensor, batch_size: int, spatial_shape: Sequence[int]) -> None:
-    """Raise, naming the row, if a site lies outside the grid or repeats another."""
-    outside = ((indices < 0) | (indices >= torch.tensor([batch_size, *spatial_shape]))).any(1)
-    if outside.any():
-        row = int(outside.nonzero()[0])
-        raise ValueError(
-            f"row {row} of indices, {indices[row].tolist()}, is outside the grid: "
-            f"batch_size is {batch_size} and spatial_shape {list(spatial_shape)}"
-        )
-    keys = indices[:, 0].long() * math.prod(spatial_shape) + cells_of(indices, spatial_shape)
-    keys, rows = keys.sort(stable=True)
-    repeats = (keys[1:] == keys[:-1]).nonzero()[:, 0]
-    if len(repeats):
-        place = repeats[rows[repeats + 1].argmin()]
-        first, row = int(rows[place]), int(rows[place + 1])
-        raise ValueError(f"row {row} of indices, {indices[row].tolist()}, repeats row {first}")
-
-
-def check_sites_quickly(indices: Tensor, batch_size: int, spatial_shape: Sequence[int]) -> None:
-    """`check_sites` for plain host tensors. With torch's sort it would take as long as a narrow layer."""
-    with contextlib.suppress(ValueError):  # A site is outside.
-        keys = np.ravel_multi_index(tuple(np.from_dlpack(indices).T), (batch_size, *spatial_shape))
-        if (keys[1:] > keys[:-1]).all():
-            return
-        keys.sort()
-        if (keys[1:] > keys[:-1]).all():
-            return
-    check_sites(indices, batch_size, spatial_shape)

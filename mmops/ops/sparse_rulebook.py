@@ -11,14 +11,7 @@ from torch import Tensor
 from mmops._core.op import Output, index
 from mmops._core.torch_op import TensorOp
 from mmops.ops._checks import INTEGER_DTYPES, as_int, check_tensor
-from mmops.ops._sparse_geometry import (
-    LARGEST_INT32,
-    Geometry,
-    Sizes,
-    check_geometry,
-    check_sites_quickly,
-    geometry_of,
-)
+from mmops.ops._sparse_geometry import LARGEST_INT32, Geometry, Sizes, check_geometry, geometry_of
 
 __all__ = ["sparse_rulebook"]
 
@@ -27,12 +20,8 @@ def _check(indices: Tensor, batch_size: int, *options: Any) -> None:
     geometry = Geometry(*options)
     check_geometry(geometry, batch_size)
     check_tensor("indices", indices, ("N", 1 + len(geometry.in_shape)), dtypes=INTEGER_DTYPES)
-
-
-def _check_values(indices: Tensor, batch_size: int, in_shape: list[int], *_: Any) -> None:
-    if len(indices) > LARGEST_INT32:
-        raise ValueError(f"indices must have fewer than 2^31 rows, got {len(indices)}")
-    check_sites_quickly(indices, batch_size, in_shape)
+    if not torch.compiler.is_compiling() and type(indices) is Tensor and len(indices) > LARGEST_INT32:
+        raise ValueError(f"indices must have fewer than 2^31 rows, got {indices.shape[0]}")
 
 
 def _shapes(indices: Tensor, batch_size: int, *options: Any) -> tuple[tuple[int | str, ...], ...]:
@@ -51,7 +40,6 @@ _op = TensorOp(
     output=(Output("??", like=torch.int32), Output("??", like=torch.int32), Output("??", like=torch.int32)),
     shape=_shapes,
     check=_check,
-    check_values=_check_values,
     waits_for_host=True,
 )
 
@@ -86,6 +74,10 @@ def sparse_rulebook(
         The int32 tensors `out_indices`, `(M, 1 + axes)`; `sources`, `(taps, M)`, the input row that each tap
         of each output reads; and `targets`, `(taps, N)`, the same links from the inputs' side. Taps are in
         row-major order, and -1 stands for no link.
+
+    Raises:
+        ValueError: A site is outside the grid, or repeats another. On an accelerator a submanifold layer
+            does not wait to find out: that site's sources are `N`, which makes its row NaN.
     """
     geometry = geometry_of(spatial_shape, kernel_size, stride, padding, dilation, output_padding, kind)
     return build_rulebook(indices, as_int("batch_size", batch_size, 0), geometry)

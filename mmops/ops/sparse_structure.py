@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mmops._sites import cells_of, check_sites
 from mmops.ops._checks import INTEGER_DTYPES, as_int, check_tensor
-from mmops.ops._sparse_geometry import LARGEST_INT32, Geometry, as_spatial_shape, cells_of, check_sites
+from mmops.ops._sparse_geometry import LARGEST_INT32, Geometry, as_spatial_shape
 
 __all__ = ["Rulebook", "SparseConvTensor", "scatter_nd"]
 

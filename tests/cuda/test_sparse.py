@@ -9,7 +9,7 @@ import mmops
 from mmops import ops
 from mmops.testing import assert_close
 from tests.cuda.device import on_cuda
-from tests.cuda.kernels import kernel_of, triton_ops
+from tests.cuda.kernels import triton_ops
 from tests.ops.sparse_layers import cloud
 
 # isort: split
@@ -36,15 +36,10 @@ def test_random_rulebooks_are_the_references(device, kind):
 
 @on_cuda
 def test_bad_sites_raise_if_the_host_waits_anyway_and_else_give_nan(device):
-    """The kernel is called directly, since the op would check the emulator's host tensors itself."""
-    build = kernel_of(triton_ops()["sparse_rulebook"]).function
     sites = torch.tensor([[0, 1, 1], [0, 1, 2], [0, 1, 1], [0, 5, 0], [1, 0, 0], [0, -1, 0], [0, 2**32, 1]])
-    sites, strided = sites.to(device), (1, [5, 5], [2, 2], [3, 3], [2, 2], [0, 0], [1, 1], "regular")
-    with pytest.raises(ValueError, match="row 2 of indices repeats an earlier row"):
-        build(sites, *strided)
-    with pytest.raises(ValueError, match="row 1 of indices is outside the grid"):
-        build(sites[2:], *strided)
-    _, *tables = build(sites, 1, [5, 5], [5, 5], [3, 3], [1, 1], [1, 1], [1, 1], "submanifold")
+    with pytest.raises(ValueError, match=r"row 2 of indices, \[0, 1, 1\], repeats row 0"):
+        ops.sparse_rulebook(sites[:3].to(device), 1, [5, 5], stride=2)
+    _, *tables = ops.sparse_rulebook(sites.to(device), 1, [5, 5], kind="submanifold")
     features = torch.arange(1.0, 8, device=device)[:, None].expand(-1, 3)
     output = ops.sparse_convolution(features, torch.ones(9, 3, 5, device=device), *tables)
     assert_close(output[:, 0], torch.tensor([9, 9, *[torch.nan] * 5]))

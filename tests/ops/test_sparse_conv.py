@@ -186,6 +186,7 @@ class TestWhereMmcvIsWrong:
         x = at([0, 2, 2], shape=[5, 5])
         assert ops.SparseConv2d(1, 1, 1, stride=2)(x).spatial_shape == [3, 3]
         assert ops.SparseConvTranspose2d(1, 1, 3, dilation=2)(x).spatial_shape == [9, 9]
+        assert ops.SparseConv2d(1, 1, 1, padding=1)(x).spatial_shape == [7, 7]
 
     def test_no_output_site(self, host_backend):
         x, up = at([0, 1, 1], shape=[5, 5]), ops.SparseInverseConv2d(1, 2, 1, "a")

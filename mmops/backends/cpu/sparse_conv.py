@@ -14,24 +14,19 @@ from torch import Tensor
 
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._runtime.jit import kernel
-from mmops.backends.cpu._runtime.memory import WIDE_DTYPES, Array, empty, flat
+from mmops.backends.cpu._runtime.memory import WIDE_DTYPES, Array, flat
 from mmops.backends.cpu._runtime.scratch import clear, indices
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 from mmops.backends.cpu._simd import LANES
-from mmops.backends.cpu._sparse.products import (
-    BLOCK,
-    Pairs,
-    Sizes,
-    add_outer_products,
-    add_products,
-    list_pairs,
-)
+from mmops.backends.cpu._sparse.memory import empty
+from mmops.backends.cpu._sparse.pairs import Pairs, Sizes, list_pairs
+from mmops.backends.cpu._sparse.products import BLOCK, add_outer_products, add_products
 
 # A tile's input and output rows together, sized for a second-level cache.
 _TILE_BYTES = 192 << 10
 _LEAST_TILE = 128
 # The rows that one pass over the weight's gradient reads, sized for a first-level cache.
-_PASS_BYTES = 20 << 10
+_PASS_BYTES = 28 << 10
 _LEAST_PASS = 32
 # The weights of the taps that one task differentiates, and all partial gradients together.
 _TASK_WEIGHT_BYTES = 160 << 10

@@ -14,12 +14,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmops._sites import check_sites
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._boxes.sorting import sort_by
 from mmops.backends.cpu._runtime.jit import kernel, step
-from mmops.backends.cpu._runtime.memory import Array, empty, flat
+from mmops.backends.cpu._runtime.memory import Array, as_array, flat
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
-from mmops.backends.cpu._sparse.keys import Axis, Fields, fields_for, pack, reach_along, scaled, unpack
+from mmops.backends.cpu._sparse.keys import (
+    Axis,
+    Fields,
+    fields_for,
+    is_rising,
+    pack,
+    reach_along,
+    scaled,
+    unpack,
+)
+from mmops.backends.cpu._sparse.memory import empty
 
 _ANCHORS_PER_TASK = 2048
 _WORK_PER_SEARCH = 100  # In multiply-adds.
@@ -94,12 +105,18 @@ def _link(queue: Array, coarse: Side, fine: Side, lines: Lines) -> None:
         task = take(queue)
 
 
-def _sorted_keys(sites: Tensor, fields: Fields) -> tuple[Array, Array]:
+def _sorted_keys(indices: Tensor, batch_size: int, shape: list[int], fields: Fields) -> tuple[Array, Array]:
+    """Return the sites' keys in order, and the row of each. A bad site raises."""
+    sites = indices if indices.dtype == torch.int32 else indices.clamp(-1, 2**31 - 1).int()
     keys, rows = np.empty(len(sites), np.int64), np.arange(len(sites), dtype=np.int64)
-    if pack(keys, flat(sites), fields):
-        return keys, rows
-    sort_by(rows, keys)
-    return keys[rows], rows
+    is_valid = pack(keys, flat(sites), fields, np.array([batch_size, *shape], np.int64))
+    if is_valid and not is_rising(keys):
+        sort_by(rows, keys)
+        keys = keys[rows]
+        is_valid = is_rising(keys)
+    if not is_valid:
+        check_sites(indices, batch_size, shape)
+    return keys, rows
 
 
 def _lines(axes: list[Axis], mirrored: bool) -> Lines:
@@ -128,19 +145,19 @@ def sparse_rulebook(
     dilation: list[int],
     kind: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    sites, taps, transposed = indices.int(), math.prod(kernel_size), kind == "transposed"
+    taps, transposed = math.prod(kernel_size), kind == "transposed"
     sizes = [max(one, other) + 2 * pad for one, other, pad in zip(in_shape, out_shape, padding, strict=True)]
     fields = fields_for([batch_size, *sizes])
     columns = fields.shifts[1:].tolist(), fields.masks[1:].tolist(), out_shape, kernel_size, stride, padding
     axes = [Axis(*options, transposed) for options in zip(*columns, dilation, strict=True)]  # type: ignore[call-arg]
-    in_keys, in_rows = out_keys, out_rows = _sorted_keys(sites, fields)
+    in_keys, in_rows = out_keys, out_rows = _sorted_keys(indices, batch_size, in_shape, fields)
     if kind == "submanifold":
-        out_sites = sites.clone()
+        out_sites = indices.to(torch.int32, copy=True)
     else:
         for axis in reversed(axes):
             out_keys = reach_along(out_keys, axis)
         out_rows = np.arange(len(out_keys), dtype=np.int64)
-        out_sites = empty((len(out_keys), sites.shape[1]), torch.int32)
+        out_sites = empty((len(out_keys), indices.shape[1]), torch.int32)
         unpack(flat(out_sites), out_keys, fields)
 
     mirrored = kind == "submanifold" and taps % 2 == 1
@@ -154,4 +171,7 @@ def sparse_rulebook(
     run_tasks(
         _link, thread_count(len(coarse.keys) * len(lines.offsets) * _WORK_PER_SEARCH), coarse, fine, lines
     )
-    return out_sites, sources, sources.flip(0) if mirrored else targets
+    if mirrored:
+        targets = empty(sources.shape, torch.int32)
+        as_array(targets)[::-1] = as_array(sources)
+    return out_sites, sources, targets

@@ -5,13 +5,13 @@ the last row, and so a row of NaN. Other layers wait once, for the number of out
 """
 
 import math
-from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmops._sites import check_sites
 from mmops.backends.cuda import backend
 from mmops.backends.cuda._runtime.launch import blocks, kernel
 from mmops.backends.cuda._runtime.tile_sizes import TILE_SIZES
@@ -51,30 +51,19 @@ def sparse_rulebook(
         slots = math.prod(map(blocks, kernel_size, tap_steps))
         reached = keys.new_empty(slots * rows)
         _list_reached[programs * slots](reached, keys, order, *layer, transposed, block, num_warps=warps)
-        out_keys, out_sites = _distinct_sites(reached, keys, order, geometry, no_key)
+        reached = reached.sort().values
+        counts = _is_new(reached, no_key).cumsum(0)
+        count, valid_rows = torch.stack([counts[-1], _is_new(keys, no_key).sum()]).tolist()
+        if valid_rows < rows:
+            check_sites(indices, batch_size, in_shape)
+        out_keys, out_sites = keys.new_empty(count), sites.new_empty(count, columns)
+        arguments = out_keys, out_sites, reached, counts, geometry, len(reached), columns
+        _compact[blocks(len(reached), block)](*arguments, block, num_warps=warps)
 
     sources, targets = sites.new_full((taps, len(out_keys)), -1), sites.new_empty(taps, rows)
     tables = sources, targets, out_keys, len(out_keys), len(out_keys).bit_length(), int(kind == "submanifold")
     _link[programs * taps](keys, order, *tables, *layer, transposed, block, num_warps=warps)
     return out_sites, sources, targets
-
-
-def _distinct_sites(
-    reached: Tensor, keys: Tensor, order: Tensor, geometry: Tensor, no_key: int
-) -> Sequence[Tensor]:
-    """Return the output's keys and sites. The first bad input, if any, comes back with their number."""
-    reached = reached.sort().values
-    counts = _is_new(reached, no_key).cumsum(0)
-    bad_row, place = order.masked_fill(_is_new(keys, no_key), len(keys)).min(0)
-    count, bad_row, key = torch.stack([counts[-1], bad_row, keys.gather(0, place[None])[0]]).tolist()
-    if bad_row < len(keys):
-        fault = "is outside the grid" if key == no_key else "repeats an earlier row"
-        raise ValueError(f"row {bad_row} of indices {fault}")
-    out_keys, out_sites = keys.new_empty(count), geometry.new_empty(count, len(geometry) + 1)
-    block, _, warps = TILE_SIZES["sparse_rulebook"]
-    arguments = out_keys, out_sites, reached, counts, geometry, len(reached), out_sites.shape[1]
-    _compact[blocks(len(reached), block)](*arguments, block, num_warps=warps)
-    return out_keys, out_sites
 
 
 def _is_new(keys: Tensor, no_key: int) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from mmops._sites import check_sites
 from mmops.backends.reference import backend
 
 
@@ -22,9 +23,7 @@ def sparse_rulebook(
     kind: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     sites, out_sizes = indices.long(), [batch_size, *out_shape]
-    keys = _keys(sites, [batch_size, *in_shape])
-    if not sites.is_cpu:
-        _check_keys(keys)
+    check_sites(sites, batch_size, in_shape)
     steps, pads = sites.new_tensor([1, *stride]), sites.new_tensor([0, *padding])
 
     def reached() -> Iterator[Tensor]:
@@ -38,7 +37,7 @@ def sparse_rulebook(
                 yield _keys((sites - offset) // steps, out_sizes).where(is_on_stride, -1)
 
     if kind == "submanifold":
-        (out_keys, rows), out_sites = keys.sort(), sites
+        (out_keys, rows), out_sites = _keys(sites, out_sizes).sort(), sites
     else:
         out_keys = torch.cat([each[each >= 0] for each in reached()]).unique()
         rows, out_sites = torch.arange(len(out_keys), device=sites.device), _sites(out_keys, out_sizes)
@@ -68,13 +67,3 @@ def _sites(keys: Tensor, sizes: Sequence[int]) -> Tensor:
         columns.append(keys % size)
         keys = keys // size
     return torch.stack(columns[::-1], 1)
-
-
-def _check_keys(keys: Tensor) -> None:
-    """The op checks sites on the host alone, but this kernel waits for the device in any case."""
-    ordered, rows = keys.sort(stable=True)
-    if ordered[0] < 0:
-        raise ValueError(f"row {int(rows[0])} of indices is outside the grid")
-    repeated = rows[1:][ordered[1:] == ordered[:-1]]
-    if len(repeated):
-        raise ValueError(f"row {int(repeated.min())} of indices repeats an earlier row")

@@ -76,11 +76,18 @@ def summed_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def empty(
-    shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False, sparse: bool = False
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    channels_last: bool = False,
+    sparse: bool = False,
+    kept_from: int = pages.SMALLEST,
 ) -> Tensor:
-    """Allocate on the host. `sparse` says that little of it will be written, too little for huge pages."""
+    """Allocate on the host, from kept blocks if it has `kept_from` bytes or more.
+
+    `sparse` says that little of it will be written, too little for huge pages.
+    """
     size = math.prod(shape) * dtype.itemsize
-    if size < pages.SMALLEST or sparse or not pages.available():
+    if size < kept_from or sparse or not pages.available():
         memory_format = torch.channels_last if channels_last else None
         return torch.empty(size=shape, dtype=dtype, memory_format=memory_format, device=_HOST)
     tensor = pages.allocate(size, dtype)

@@ -13,7 +13,8 @@ import numpy as np
 
 from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import Array
-from mmops.backends.cpu._runtime.scratch import indices
+from mmops.backends.cpu._runtime.scratch import clear, indices
+from mmops.backends.cpu._simd import lowest_bit
 
 
 class Fields(NamedTuple):
@@ -43,15 +44,22 @@ def fields_for(sizes: Sequence[int]) -> Fields:
 
 
 @kernel
-def pack(keys: Array, sites: Array, fields: Fields) -> bool:
-    """Fill `keys`, and tell whether they are sorted."""
-    columns, last, is_sorted = len(fields.shifts), -1, True
-    for row in range(len(keys)):
-        key = 0
-        for column in range(columns):
-            key |= int(sites[np.uintp(row * columns + column)]) << fields.shifts[column]
-        keys[row], last, is_sorted = key, key, is_sorted & (key > last)
-    return is_sorted
+def pack(keys: Array, sites: Array, fields: Fields, sizes: Array) -> bool:
+    """Fill `keys`, and tell whether every site is within `sizes`."""
+    columns, is_inside = len(sizes), True
+    clear(keys)
+    for column in range(columns):
+        shift, lowest, highest = fields.shifts[column], 0, 0
+        for row in range(len(keys)):
+            position = int(sites[np.uintp(row * columns + column)])
+            keys[row] |= position << shift
+            lowest, highest = min(lowest, position), max(highest, position)
+        is_inside &= (lowest >= 0) & (highest < sizes[column])
+    return is_inside
+
+
+def is_rising(keys: Array) -> bool:
+    return bool((keys[1:] > keys[:-1]).all())
 
 
 @kernel
@@ -82,12 +90,37 @@ def reach_along(keys: Array, axis: Axis) -> Array:
 
     One axis after another, this finds a layer's output sites with no sort and no list of all candidates.
     """
+    if axis.shift == 0 and axis.dilation == 1 and not axis.transposed:
+        reached = indices(len(keys) * ((axis.kernel_size - 1) // axis.stride + 1))
+        return reached[: _sweep(reached, keys, axis)]
     reached, moved = indices(0), indices(len(keys))
     for tap in range(axis.kernel_size):
         count = _move(moved, keys, axis, tap * axis.dilation - axis.padding)
         merged = indices(len(reached) + count)
         reached = merged[: _merge(merged, reached, moved[:count])]
     return reached
+
+
+@step
+def _by_stride(position: int, axis: Axis) -> int:
+    """Divide, rounding down. For the usual strides it is a shift."""
+    power = lowest_bit(axis.stride)
+    return position >> power if axis.stride == 1 << power else position // axis.stride
+
+
+@step
+def _sweep(reached: Array, keys: Array, axis: Axis) -> int:
+    """One pass does for the last axis: each key reaches a run of outputs, and the runs come in order."""
+    count, last, most = 0, -1, (axis.kernel_size - 1) // axis.stride + 1
+    for row in range(len(keys)):
+        position = keys[row] & axis.mask
+        line, padded = keys[row] - position, position + axis.padding
+        first = max(line + max(_by_stride(padded - axis.kernel_size, axis) + 1, 0), last + 1)
+        end = max(line + min(_by_stride(padded, axis) + 1, axis.out_size), first)
+        for more in range(most):  # Always as many, so that no branch depends on a key.
+            reached[np.uintp(count + more)] = first + more
+        count, last = count + end - first, end - 1
+    return count
 
 
 @step
@@ -99,7 +132,7 @@ def _move(moved: Array, keys: Array, axis: Axis, offset: int) -> int:
         if axis.transposed:
             reached, is_whole = position * axis.stride + offset, True
         else:
-            reached = int(np.uintp(max(position - offset, 0)) // np.uintp(axis.stride))
+            reached = _by_stride(position - offset, axis)
             is_whole = reached * axis.stride + offset == position
         moved[np.uintp(count)] = keys[row] + (reached - position << axis.shift)
         count += is_whole & (reached >= 0) & (reached < axis.out_size)

@@ -6,48 +6,14 @@ with their last pair, whose copies store what it stores.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from mmops.backends.cpu._runtime.jit import step
 from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._simd import LANES, Vector, fma, load, splat, store
+from mmops.backends.cpu._sparse.pairs import Pairs, Sizes
 
 BLOCK = 6
-
-
-class Sizes(NamedTuple):
-    """Of a product. `width` is the output's channels in whole vectors, and `tile` the rows of one task."""
-
-    taps: int
-    in_rows: int
-    out_rows: int
-    depth: int
-    width: int
-    tile: int
-
-
-class Pairs(NamedTuple):
-    """Where the two rows of each link start, in the inputs and in the outputs."""
-
-    inputs: Array
-    outputs: Array
-
-
-@step
-def list_pairs(pairs: Pairs, sources: Array, s: Sizes, tap: int, first: int, end: int) -> tuple[int, bool]:
-    """List one tap's links to the output rows `first` to `end`.
-
-    Returns how many, and whether a source lies past the last input. No branch depends on an entry.
-    """
-    count, highest = np.uintp(0), -1
-    for row in range(first, end):
-        source = int(sources[np.uintp(tap * s.out_rows + row)])
-        pairs.inputs[count], pairs.outputs[count] = source * s.depth, row * s.width
-        count += np.uintp(np.uintp(source) < np.uintp(s.in_rows))
-        highest = max(highest, source)
-    return int(count), highest >= s.in_rows
 
 
 @step
