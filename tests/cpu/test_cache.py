@@ -15,7 +15,7 @@ from llvmlite.binding import get_host_cpu_features, get_host_cpu_name
 
 import mmops
 from mmops.backends.cpu._runtime import cache, jit
-from mmops.backends.cpu._runtime.processor import TARGET, choose
+from mmops.backends.cpu._runtime.processor import TARGET, choose, llvm_target
 
 PROGRAM = """
 from mmops.backends.cpu._runtime.jit import kernel
@@ -129,7 +129,7 @@ def test_the_folders(monkeypatch):
 )
 def test_the_instruction_set_of_a_processor(machine, cpu, features, name):
     chosen = choose(machine, cpu, features)
-    assert chosen.name == name and set(chosen.features) <= set(features.split(","))
+    assert chosen.name == name and all(f"+{each}" in features.split(",") for each in chosen.features)
 
 
 @pytest.mark.skipif(
@@ -151,5 +151,6 @@ def test_kernels_are_compiled_for_the_instruction_set_and_the_users_own_for_the_
     (_, own_cpu, _), (_, cpu, features) = (
         each.overloads[each.signatures[0]].library.codegen.magic_tuple() for each in (own, ours)
     )
-    assert (cpu, features) == (TARGET.cpu, ",".join(TARGET.features))
+    assert (cpu, features) == llvm_target()
+    assert {each[1:] for each in features.split(",") if each.startswith("+")} == set(TARGET.features)
     assert own_cpu == (numba.config.CPU_NAME or get_host_cpu_name())

@@ -20,7 +20,7 @@ from numba.extending import intrinsic
 
 from mmops.backends.cpu._runtime.builtins import BUILTINS
 from mmops.backends.cpu._runtime.fingerprint import unique_name
-from mmops.backends.cpu._runtime.processor import TARGET
+from mmops.backends.cpu._runtime.processor import llvm_target
 
 # No fastmath: it would let NaN slip through the range checks, and round unlike the reference.
 OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -28,10 +28,10 @@ OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 class _Codegen(JITCPUCodegen):
     def _get_host_cpu_name(self) -> str:
-        return TARGET.cpu
+        return llvm_target()[0]
 
     def _get_host_cpu_features(self) -> str:
-        return ",".join(TARGET.features)
+        return llvm_target()[1]
 
 
 @functools.cache

@@ -32,16 +32,11 @@ def kernel(function: Any) -> Any:
     return compiled
 
 
-def kernel_around(inner: Any, function: Callable[..., Any]) -> Any:
-    """Compile a closure over the step `inner`, and cache it under the name of that step's module."""
-    function.__qualname__ = f"{inner.python.__module__.rpartition('.')[2]}_{function.__name__}"
-    return kernel(function)
-
-
 def step(function: Any) -> Any:
     """Compile a function that only kernels call, into them. Its arguments are passed by position.
 
     It can't allocate, and in return its arrays need no reference counts, which threads would fight over.
+    The function itself stays at `.python`.
     """
     declared = _plain_jit(function) if WHY_PLAIN_JIT else compiler.inline_step(function)
     declared.python = function

@@ -16,11 +16,16 @@ def _within(owner: str, names: str) -> list[str]:
 
 # Intrinsics emit their code with these. Without one, the backend is unavailable.
 FOR_INTRINSICS = (
-    *_within("numba.core.cgutils:", "alloca_once alloca_once_value gep_inbounds get_or_insert_function"),
-    *_within("numba.core.cgutils:", "make_anonymous_struct memset raw_memcpy unpack_tuple"),
-    "numba.core.cgutils:_StructProxy._getvalue",
+    "numba.core.base:BaseContext",
+    *_within("numba.core.cgutils:", "_StructProxy._getvalue alloca_once alloca_once_value do_boundscheck"),
+    *_within(
+        "numba.core.cgutils:", "for_range gep gep_inbounds get_or_insert_function make_anonymous_struct"
+    ),
+    *_within("numba.core.cgutils:", "memset pack_array raw_memcpy unpack_tuple voidptr_t"),
+    *_within("numba.core.typing:", "Context Signature"),
+    "numba.core.registry:cpu_target.typing_context.unify_types",
     *_within(f"{_CONTEXT}.", "add_linking_libs call_internal_no_propagate cast get_abi_sizeof get_constant"),
-    *_within(f"{_CONTEXT}.", "get_data_type make_array make_tuple populate_array"),
+    *_within(f"{_CONTEXT}.", "get_data_type get_value_type make_array make_tuple populate_array"),
     # By their classes: the context would cache a `nrt` that is switched off, and hand it to its copies.
     *_within("numba.core.callconv:CPUCallConv.", "return_status_propagate return_user_exc"),
     *_within("numba.core.runtime.context:NRTContext.", "meminfo_alloc_aligned meminfo_data"),
@@ -36,6 +41,7 @@ FOR_COMPILER = (
     *_within("numba.core.codegen:JITCodeLibrary.", "_optimize_final_module _optimize_functions"),
     *_within("numba.core.compiler:", "CompileResult._rebuild CompileResult._reduce"),
     *_within("numba.core.compiler:", "Compiler.compile_extra Flags"),
+    "numba.core.cpu:CPUContext",
     "numba.core.dispatcher:Dispatcher._compile_for_args",
     "numba.core.imputils:impl_ret_borrowed",
     "numba.core.registry:cpu_target.options.parse_as_flags",
