@@ -1,6 +1,7 @@
 """Detection operators for PyTorch, routed to the best kernel for each device."""
 
 import importlib
+import sys
 from types import ModuleType
 
 from mmops import _moved, layout, onnx, ops, parallel  # noqa: F401 (`_moved` and `onnx` act on import)
@@ -27,6 +28,7 @@ __all__ = [
     "TensorOp",
     "convert",
     "coordinate",
+    "empty_cache",
     "explain",
     "feature",
     "index",
@@ -39,6 +41,12 @@ __all__ = [
     "set_fallback",
     "use_backend",
 ]
+
+
+def empty_cache() -> None:
+    """Give back to the system the memory that the CPU backend keeps for its next large results."""
+    if pages := sys.modules.get("mmops.backends.cpu._runtime.pages"):  # Until it is imported, none is kept.
+        pages.release()
 
 
 def __getattr__(name: str) -> ModuleType:

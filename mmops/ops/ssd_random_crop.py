@@ -72,7 +72,8 @@ def _crop(image: Any, boxes: Any, labels: Any, generator: Any, attempts: Any) ->
         raise TypeError(f"generator must be a torch.Generator or None, got {type(generator).__name__}")
     attempts = as_int("attempts", attempts, 0, MAX_ATTEMPTS)
 
-    relative = corners.detach().cpu().double().numpy()
+    # A copy, since `numpy` forbids resizing a storage for good.
+    relative = corners.detach().to("cpu", torch.float64, copy=True).numpy()
     _check_relative(relative)
     finite = np.isfinite(relative).all(1).nonzero()[0]
     size = np.array([pixels.shape[columns], pixels.shape[rows]])
@@ -87,7 +88,7 @@ def _crop(image: Any, boxes: Any, labels: Any, generator: Any, attempts: Any) ->
     dtype = corners.dtype if corners.is_floating_point() else torch.float32
     results = (
         pixels.clone(),
-        torch.from_numpy(rescaled.clip(0, 1)).to(dtype).to(corners.device),
+        torch.tensor(rescaled.clip(0, 1), dtype=dtype, device=corners.device),
         classes[torch.from_numpy(kept).to(classes.device)],
     )
     image, boxes, labels = (

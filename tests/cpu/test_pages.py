@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import mmops
 from mmops.backends.cpu._runtime import memory, pages, torch_private
 from mmops.ops import flip
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="blocks are kept
 
 @pytest.fixture
 def frame():
-    pages.release()
+    mmops.empty_cache()
     return torch.randint(256, (1080, 1920, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
@@ -89,10 +90,18 @@ def test_a_forked_child_writes_to_its_own_pages(frame):
 
 @pytest.mark.parametrize("megabytes", [[5] * 50, [400] * 4, [1500]])
 def test_what_is_kept_is_bounded(megabytes):
-    pages.release()
+    mmops.empty_cache()
     tensors = [memory.empty([each << 20], torch.uint8) for each in megabytes]
     del tensors
     assert pages.kept_bytes() <= min(1 << 30, 32 * 1.25 * megabytes[0] * 2**20)
+
+
+def test_emptying_the_cache_unmaps_kept_blocks_and_spares_those_in_use(frame):
+    result = flip(frame, vertical=True)
+    make_and_free(100, 300)
+    mapped = mapped_bytes()
+    mmops.empty_cache()
+    assert mapped - mapped_bytes() >= 400e6 and torch.equal(result, frame.flip(0))
 
 
 def test_an_impossible_size_is_a_memory_error():
@@ -109,7 +118,7 @@ def cap_memory():
     """Cap the address space at so many megabytes above what is mapped at the start of the test."""
     import resource
 
-    pages.release()
+    mmops.empty_cache()
     before, mapped = resource.getrlimit(resource.RLIMIT_AS), mapped_bytes()
     yield lambda megabytes: resource.setrlimit(resource.RLIMIT_AS, (mapped + megabytes * 10**6, before[1]))
     resource.setrlimit(resource.RLIMIT_AS, before)
