@@ -12,6 +12,7 @@ nav:
   - data-parallel.md
   - layouts.md
   - compile-and-export.md
+  - cpu.md
   - cuda.md
   - mlu.md
   - benchmarks.md

@@ -1,4 +1,4 @@
-"""Show which backend has a kernel for which op, and why a backend is unavailable."""
+"""Show which backend has a kernel for which op, why a backend is unavailable, and what is cached."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 import mmops
 from mmops._core import registry
 from mmops._core.op import dtype_name
+from mmops.cli import _kernel_cache
 from mmops.cli._output import print_table
 
 
@@ -23,6 +24,7 @@ def run(options: argparse.Namespace) -> int:
     print_table(["op", *(backend.name for backend in backends)], rows)
     print()
     print_table(["backend", "device", "priority", "status"], map(_status, backends))
+    print(f"\n{_kernel_cache.describe()}")
     return 0
 
 

@@ -1,9 +1,12 @@
+import itertools
 from collections.abc import Iterator
 
 import torch
 
 from mmops.layout import Batch, LayoutTensor
 from mmops.testing.sample import ErrorInput, Make, Sample, error_inputs, sample_inputs
+
+_CHANNELS = {"RGB": 3, "BGR": 3, "GRAY": 1, "YCbCr": 3}
 
 
 def _pixels(make: Make, *shape: int) -> torch.Tensor:
@@ -24,6 +27,12 @@ def samples(make: Make) -> Iterator[Sample]:
         (make.feature([[[0, 0, 0], [255, 255, 255], [255, 0, 0]]]), "RGB", "YCbCr"),
         expected=torch.tensor([[[16, 128, 128], [235, 128, 128], [81, 90, 240]]]),
     )
+    # A backend may compile a kernel for each pair of spaces, and `mmops warm` finds them here.
+    sources, targets = map(list, zip(*itertools.product(_CHANNELS, repeat=2), strict=True))
+    images = [_pixels(make, 5, 29, _CHANNELS[source]) for source in sources]
+    yield Sample("every pair", (Batch(images), sources, targets), large=True)
+    planar = Batch([each.permute(2, 0, 1).contiguous() for each in images], "CHW")
+    yield Sample("every pair, planar", (planar, sources, targets), large=True)
     yield Sample("no rows", (image[:0], "RGB", "GRAY"), expected=torch.empty(0, 29, 1))
 
 
