@@ -25,7 +25,14 @@ def test_every_test_that_takes_a_device_passes_on_the_mlu(pytestconfig):
     run = subprocess.run([sys.executable, *command], cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-20_000:] + run.stderr[-4_000:]
     table = run.stdout.partition("Backend 'mlu' on mlu:1")[2].partition("Backend 'reference' on mlu:1")[0]
-    for op in ("roi_align", "deform_roi_pool", "nms", "batched_nms"):
+    for op in (
+        "roi_align",
+        "deform_roi_pool",
+        "nms",
+        "batched_nms",
+        "deform_conv2d",
+        "modulated_deform_conv2d",
+    ):
         assert re.search(rf"^{op} +passed +not provided +passed +passed", table, re.MULTILINE), table
     for op in ("scatter", "gather"):
         assert re.search(rf"^{op}( +passed)+$", table, re.MULTILINE), table

@@ -18,11 +18,13 @@ def restrided(tensor, draw):
     )
 
 
-def check_random_call(seed, device, widths, longest_side):
+def check_random_call(
+    seed, device, widths, longest_side, dtypes=(torch.float32, torch.float32, torch.float64)
+):
     """Compare the pinned backend with the reference, in the result and in some of the gradients."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    dtype = draw.choice([torch.float32, torch.float32, torch.float64])
+    dtype = draw.choice(dtypes)
     groups, deform_groups = draw.choice([(1, 1), (1, 1), (1, 2), (2, 1), (2, 3), (4, 2), (3, 3)])
     images, channels = draw.randint(1, 3), math.lcm(groups, deform_groups) * draw.choice(widths)
     outputs = groups * draw.choice([1, 5, 6, 16, 49, 70])

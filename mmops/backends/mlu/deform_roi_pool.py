@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from mmops.backends.mlu import backend
+from mmops.backends.mlu._limits import DTYPES
 from mmops.backends.mlu._pooling import average
 from mmops.backends.mlu._pooling.windows import Bins
-from mmops.backends.mlu._tiles import DTYPES
 
 
 def _unsupported(
@@ -22,13 +22,9 @@ def deform_roi_pool(input: Tensor, *rest: Any) -> Tensor:
     return average.forward(input, Bins(input, *geometry, gamma=gamma))
 
 
-@deform_roi_pool.backward(deterministic=True)
+@deform_roi_pool.backward(deterministic=True, stand_ins=True)
 def deform_roi_pool_backward(
     grad_output: Tensor, input: Tensor, *rest: Any, needs_grad: tuple[bool, bool]
 ) -> tuple[Tensor | None, Tensor | None]:
     *geometry, gamma = rest
-    bins = Bins(input, *geometry, gamma=gamma)
-    return (
-        average.input_gradient(grad_output, input, bins) if needs_grad[0] else None,
-        average.offset_gradient(grad_output, input, bins) if needs_grad[1] else None,
-    )
+    return average.gradients(grad_output, input, Bins(input, *geometry, gamma=gamma), needs_grad)

@@ -1,15 +1,19 @@
-"""Greedy NMS, a block of boxes at a time: first against all that were kept, then among themselves."""
+"""Greedy NMS: by Cambricon's kernel, or from a bit matrix that the device computes and the host sweeps.
+
+That kernel has no classes, and shifting each class's boxes apart would round their corners.
+"""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mmops.backends.mlu import backend
-from mmops.backends.mlu._tiles import CORES, DTYPES, spans, too_large
+from mmops.backends.mlu import _vendor, backend
+from mmops.backends.mlu._limits import CHUNK_ELEMENTS, DTYPES, spans, too_large
 
-# A tile compares BLOCK x BLOCK boxes. Its five float32 temporaries take 320 KB of a core's 384.
-BLOCK = 128
+PANEL = 16384  # Boxes whose bits go to the host at once, as 32 MB.
+_TEMPORARIES = 4  # Floats for each pair that is compared.
+_MOST_RANKS = 2**24  # That float32 tells apart.
 
 
 class _Boxes(NamedTuple):
@@ -26,8 +30,19 @@ def _unsupported(boxes: Tensor, *_: Any) -> str | None:
 
 
 @backend.kernel("nms", dtypes=DTYPES, unsupported=_unsupported)
-def nms(boxes: Tensor, scores: Tensor, *options: Any) -> Tensor:
-    return batched_nms(boxes, scores, None, *options)
+def nms(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int, score_threshold: float, max_num: int
+) -> Tensor:
+    if not _vendor.has_kernel("nms") or len(boxes) > _MOST_RANKS:
+        return batched_nms(boxes, scores, None, iou_threshold, offset, score_threshold, max_num)
+    order = _by_falling_score(scores, score_threshold)
+    ranked = boxes.index_select(0, order)
+    ranked[:, 2:] += offset
+    # The closed kernel gets positive scores with no ties, and a point for each box that can overlap nothing.
+    sound = ranked.isfinite().all(1) & (ranked[:, 2:] > ranked[:, :2]).all(1)
+    ranks = torch.arange(len(order), 0, -1, dtype=boxes.dtype, device=boxes.device)
+    kept = torch.ops.torchvision.nms(ranked.where(sound[:, None], 0), ranks, iou_threshold)
+    return order.index_select(0, kept[: max_num if max_num > 0 else None].int()).long()
 
 
 @backend.kernel("batched_nms", dtypes=DTYPES, unsupported=_unsupported)
@@ -45,19 +60,14 @@ def batched_nms(
     labels = None if idxs is None else idxs[:, None].view(torch.int32).t().contiguous()
     table = _Boxes(torch.cat([boxes.t(), (sides[:, 0] * sides[:, 1])[None]]), labels)
     order = _by_falling_score(scores, score_threshold)
-    kept, count = torch.empty_like(order), 0
-    limit = max_num if max_num > 0 else len(order)
-    for part in spans(len(order), BLOCK):
-        block = table.pick(order[part])
-        free = torch.ones_like(order[part], dtype=torch.bool)
-        for wave in spans(count, CORES * BLOCK):
-            free &= ~_overlap(table.pick(kept[:count][wave]), block, iou_threshold, offset).any(0)
-        winners = order[part][_settle(free, _overlap(block, block, iou_threshold, offset).triu(1))]
-        kept[count : count + len(winners)] = winners
-        count += len(winners)
-        if count >= limit:
+    kept, limit = order[:0], max_num if max_num > 0 else len(order)
+    for part in spans(len(order), PANEL):
+        panel = order[part]
+        survivors = _survivors(_bits(table, kept, panel, iou_threshold, offset).cpu())
+        kept = torch.cat([kept, panel.index_select(0, survivors.to(panel.device, non_blocking=True))])
+        if len(kept) >= limit:
             break
-    return kept[: min(count, limit)].long()
+    return kept[:limit].long()
 
 
 def _by_falling_score(scores: Tensor, threshold: float) -> Tensor:
@@ -66,7 +76,30 @@ def _by_falling_score(scores: Tensor, threshold: float) -> Tensor:
     ranked = scores.index_select(0, order)
     if threshold > 0:
         return order[ranked > threshold]
-    return torch.cat([order[ranked.isnan()], order[~ranked.isnan()]])
+    return order.index_select(0, ranked.isnan().float().argsort(descending=True, stable=True).int())
+
+
+def _bits(table: _Boxes, kept: Tensor, panel: Tensor, iou_threshold: float, offset: int) -> Tensor:
+    """Return rows of bytes with a bit for each box of the panel: those that the kept boxes overlap, and then
+    those that each of its own does.
+    """
+    whole_bytes = torch.arange(-(-len(panel) // 8) * 8, dtype=torch.int32, device=panel.device)
+    columns = table.pick(panel.index_select(0, whole_bytes.clamp(max=len(panel) - 1)))
+    step = max(CHUNK_ELEMENTS // (_TEMPORARIES * len(whole_bytes)), 1)
+    powers = torch.ones_like(whole_bytes[:8]).bitwise_left_shift(whole_bytes[:8])
+
+    def overlaps(rows: Tensor) -> Tensor:
+        return _overlap(table.pick(rows), columns, iou_threshold, offset)
+
+    def packed(flags: Tensor) -> Tensor:
+        return powers.where(flags.view(len(flags), -1, 8), 0).sum(2, dtype=torch.int32).to(torch.uint8)
+
+    dropped = torch.zeros_like(whole_bytes, dtype=torch.bool)
+    for part in spans(len(kept), step):
+        dropped |= overlaps(kept[part]).any(0)
+    return torch.cat(
+        [packed(dropped[None]), *(packed(overlaps(panel[part])) for part in spans(len(panel), step))]
+    )
 
 
 def _overlap(rows: _Boxes, columns: _Boxes, iou_threshold: float, offset: int) -> Tensor:
@@ -79,11 +112,12 @@ def _overlap(rows: _Boxes, columns: _Boxes, iou_threshold: float, offset: int) -
     return over & (rows.labels[:, :, None] == columns.labels[:, None, :]).all(0)
 
 
-def _settle(free: Tensor, beats: Tensor) -> Tensor:
-    """Keep each undecided box that no undecided box beats, drop those that it beats, and repeat."""
-    kept = torch.zeros_like(free)
-    while free.any():
-        leaders = free & ~(beats & free[:, None]).any(0)
-        kept |= leaders
-        free = free & ~leaders & ~(beats & leaders[:, None]).any(0)
-    return kept
+def _survivors(bits: Tensor) -> Tensor:
+    """Sweep a panel on the host, with a row of bits as one Python integer."""
+    first, *rows = bits.numpy()
+    dropped, survivors = int.from_bytes(first.tobytes(), "little"), []
+    for box, row in enumerate(rows):
+        if not dropped >> box & 1:
+            survivors.append(box)
+            dropped |= int.from_bytes(row.tobytes(), "little")
+    return torch.tensor(survivors, dtype=torch.int32, device=bits.device)

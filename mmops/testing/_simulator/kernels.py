@@ -17,7 +17,10 @@ _GENERIC = ("copy_", "_to_copy", "convolution", "_convolution", "convolution_bac
 _CROSSING_DEVICES = ("copy_", "_to_copy")
 _WITH_HOST_INDICES = ("index", "_index_put_impl_")
 _AUTOCAST = ("conv1d", "conv2d", "conv3d", "linear", "matmul", "mm", "bmm", "addmm", "baddbmm")
+# The ops of torchvision for which torch_mlu has kernels.
+_VISION = ("roi_align", "_roi_align_backward", "nms", "deform_conv2d", "_deform_conv2d_backward")
 
+_vision = torch.library.Library("torchvision", "IMPL")
 _aten = torch.library.Library("aten", "IMPL")
 _everything = torch.library.Library("_", "IMPL")
 
@@ -26,19 +29,21 @@ def register() -> None:
     on_host = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
     names = {name.removeprefix("aten::") for name in on_host if name.startswith("aten::")}
     for name in names.union(_GENERIC):
-        _aten.impl(name, _lazily(name), "PrivateUse1")
+        _aten.impl(name, _lazily("aten", name), "PrivateUse1")
+    for name in _VISION:
+        _vision.impl(name, _lazily("torchvision", name), "PrivateUse1")
     _everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in _AUTOCAST:
         _aten.impl(name, functools.partial(_autocast, getattr(torch.ops.aten, name)), "AutocastPrivateUse1")
 
 
-def _lazily(name: str) -> Callable[..., Any]:
+def _lazily(library: str, name: str) -> Callable[..., Any]:
     """Look an operation up when it is first called, since few of the thousand ever are."""
     base, _, overload = name.partition(".")
 
     @functools.cache
     def kernel() -> Callable[..., Any]:
-        op = getattr(getattr(torch.ops.aten, base), overload or "default")
+        op = getattr(getattr(getattr(torch.ops, library), base), overload or "default")
         if op.is_view or base == "set_":
             return functools.partial(op.redispatch, memory.HOST_KERNEL)
         return functools.partial(_run_on_host, op, base)
@@ -74,6 +79,9 @@ def _run_on_host(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     device = kwargs.get("device") or next(iter(devices))
     if kwargs.get("device") is not None and device.type == "mlu":
         device, host_kwargs["device"] = torch.get_device_module("mlu").resolve(device), memory.HOST
+    # A number that torch wrapped in a tensor, as in `x % 3`, arrives bare, and needs another overload.
+    if ".Tensor" in op.name() and len(args) > 1 and isinstance(args[1], int | float):
+        op = op.overloadpacket
     result = call_without_autocast("cpu", lambda: op(*host_args, **host_kwargs))
 
     def lift(value: Any) -> Any:

@@ -128,3 +128,11 @@ def test_simulating_again():
     with pytest.raises(RuntimeError, match="2 MLUs are simulated already"):
         simulate_mlu(3)
     assert torch.mlu.device_count() == 2
+
+
+def test_a_python_number_beside_a_tensor():
+    def results(x):
+        return [x % 3, x & 6, x | 1, x << 2, x.fmod(4), x // 2, x + 1, x.clone().remainder_(2)]
+
+    actual, expected = results(torch.arange(9, device="mlu:1")), results(torch.arange(9))
+    assert [each.tolist() for each in actual] == [each.tolist() for each in expected]

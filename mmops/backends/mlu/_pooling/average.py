@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mmops.backends.mlu._pooling.windows import Bins, Wave, outer
-from mmops.backends.mlu._tiles import CHANNELS_A_TILE, too_large
+from mmops.backends.mlu._limits import too_large
+from mmops.backends.mlu._pooling.windows import Bins, Entries
 
 
 def refusal(input: Tensor, rois: Tensor, output_size: Sequence[int]) -> str | None:
@@ -18,53 +18,55 @@ def refusal(input: Tensor, rois: Tensor, output_size: Sequence[int]) -> str | No
 
 
 def forward(input: Tensor, bins: Bins) -> Tensor:
-    maps = _channel_tiles(input)
-    sums = [each.new_zeros(len(bins.valid), each.shape[1], dtype=torch.float32) for each in maps]
-    for wave in bins.waves():
-        weights = outer(wave.y.weight, wave.x.weight)[:, :, None]
-        for pixels, total in zip(maps, sums, strict=True):
-            total.index_add_(0, wave.bins, _load(pixels, wave).mul_(weights).sum(1))
-    for total in sums:
-        total.masked_fill_(~bins.valid[:, None], torch.nan)
-    return _joined(sums, bins.shape, input.dtype)
+    pixels, sums = _rows(input), _Sums(len(bins.valid), input.shape[1], input)
+    for entries in bins.chunks():
+        sums.add(entries.bin, entries, _weighed(pixels.index_select(0, entries.pixel), entries))
+    return _as_maps(sums.total().masked_fill_(~bins.valid[:, None], torch.nan), bins.shape, input.dtype)
 
 
-def input_gradient(grad_output: Tensor, input: Tensor, bins: Bins) -> Tensor:
-    shape = (input.shape[0], *input.shape[2:])
-    upstreams = _channel_tiles(grad_output)
-    sums = [each.new_zeros(math.prod(shape), each.shape[1], dtype=torch.float32) for each in upstreams]
-    for wave in bins.waves():
-        weights = outer(wave.y.weight, wave.x.weight)[:, :, None]
-        for upstream, total in zip(upstreams, sums, strict=True):
-            shares = weights * upstream.index_select(0, wave.bins)[:, None]
-            total.index_add_(0, wave.pixels, shares.masked_fill_(wave.unused, 0).flatten(0, 1))
-    return _joined(sums, shape, input.dtype)
+def gradients(
+    grad_output: Tensor, input: Tensor, bins: Bins, needs_grad: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    """Return those of the maps and of the offsets."""
+    shape, upstream = (input.shape[0], *input.shape[2:]), _rows(grad_output)
+    by_pixel = _Sums(math.prod(shape), input.shape[1], input) if needs_grad[0] else None
+    by_position = _Sums(len(bins.valid), 2, input) if needs_grad[1] else None
+    for entries in bins.chunks():
+        rows, y, x = upstream.index_select(0, entries.bin), entries.y, entries.x
+        if by_position:
+            dots = _rows(input).index_select(0, entries.pixel).float().mul_(rows).sum(1, keepdim=True)
+            by_position.add(
+                entries.bin, entries, dots * torch.stack([y.weight * x.slope, y.slope * x.weight], 1)
+            )
+        if by_pixel:
+            by_pixel.add(entries.pixel, entries, _weighed(rows, entries))
+    grad_input = _as_maps(by_pixel.total(), shape, input.dtype) if by_pixel else None
+    if not by_position:
+        return grad_input, None
+    grad_offset = by_position.total().view(*bins.shape, 2) * bins.reach
+    return grad_input, grad_offset.where(bins.valid.view(*bins.shape, 1), 0).permute(0, 3, 1, 2)
 
 
-def offset_gradient(grad_output: Tensor, input: Tensor, bins: Bins) -> Tensor:
-    tiles = list(zip(_channel_tiles(input), _channel_tiles(grad_output), strict=True))
-    total = torch.zeros_like(bins.start)
-    for wave in bins.waves():
-        slopes = torch.stack([outer(wave.y.weight, wave.x.slope), outer(wave.y.slope, wave.x.weight)], dim=2)
-        for pixels, upstream in tiles:
-            dots = _load(pixels, wave).mul_(upstream.index_select(0, wave.bins)[:, None]).sum(2, keepdim=True)
-            total.index_add_(0, wave.bins, (dots.masked_fill_(wave.unused, 0) * slopes).sum(1))
-    total = total.view(*bins.shape, 2) * bins.reach
-    return total.where(bins.valid.view(*bins.shape, 1), 0).permute(0, 3, 1, 2)
+class _Sums:
+    """Rows to add to. Entries that are not used go to a further one, which spares a pass to mask them."""
+
+    def __init__(self, rows: int, columns: int, like: Tensor) -> None:
+        self._rows = like.new_zeros(rows + 1, columns, dtype=torch.float32)
+
+    def add(self, rows: Tensor, entries: Entries, terms: Tensor) -> None:
+        self._rows.index_add_(0, rows.where(entries.used, len(self._rows) - 1), terms)
+
+    def total(self) -> Tensor:
+        return self._rows[:-1]
 
 
-def _channel_tiles(maps: Tensor) -> list[Tensor]:
-    """Cut the channels once: torch_mlu's `index_select` would copy a strided source on every call."""
-    pixels = maps.permute(0, 2, 3, 1).reshape(-1, maps.shape[1])
-    return [each.contiguous() for each in pixels.split(CHANNELS_A_TILE, dim=1)]
+def _rows(maps: Tensor) -> Tensor:
+    return maps.permute(0, 2, 3, 1).reshape(-1, maps.shape[1])
 
 
-def _load(pixels: Tensor, wave: Wave) -> Tensor:
-    loaded = pixels.index_select(0, wave.pixels).view(len(wave.bins), -1, pixels.shape[1])
-    return loaded.float().masked_fill_(wave.unused, 0)
+def _weighed(rows: Tensor, entries: Entries) -> Tensor:
+    return rows.float().mul_((entries.y.weight * entries.x.weight)[:, None])
 
 
-def _joined(tiles: list[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    narrowed = [each.to(dtype) for each in tiles]
-    joined = torch.cat(narrowed, dim=1) if len(tiles) > 1 else narrowed[0]
-    return joined.view(*shape, -1).permute(0, 3, 1, 2)
+def _as_maps(rows: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return rows.to(dtype).view(*shape, -1).permute(0, 3, 1, 2)
