@@ -5,7 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
+import mmops
 from mmops.ops import modulated_deform_conv2d
+from mmops.testing import assert_close
 from tests.cuda.device import on_cuda
 from tests.cuda.kernels import triton_ops
 from tests.ops.random_deform_conv import check_random_call
@@ -19,6 +21,36 @@ from tests.cuda.compiler import variants_of_call  # isort: skip  # After the ski
 def test_random_calls_in_several_chunks(device, seed):
     with mock.patch("mmops.backends.cuda._convolution.columns._CHUNK_BYTES", 4000):
         check_random_call(seed, device, widths=[1, 3, 8], longest_side=5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@on_cuda
+def test_halves_in_several_chunks_need_no_product_into_another_dtype(device, dtype):
+    """`bmm(out_dtype=)` raises on ROCm, below sm_80 and with `allow_fp16_accumulation`."""
+    torch.manual_seed(0)
+    input, weight, upstream = (
+        torch.randn(shape).to(dtype) for shape in [(2, 8, 6, 7), (4, 8, 3, 3), (2, 4, 6, 7)]
+    )
+    tensors = input, torch.randn(2, 18, 6, 7), torch.rand(2, 9, 6, 7), weight
+
+    def gradients(leaves):
+        result = modulated_deform_conv2d(*(each.requires_grad_() for each in leaves), padding=1)
+        return torch.autograd.grad(result, leaves, upstream.to(result))
+
+    def refusing(left, right, *out_dtype, out):
+        if out_dtype:
+            raise RuntimeError("a product of halves into float32 is not supported")
+        return product(left, right, out=out)
+
+    with mmops.use_backend("reference"):
+        expected = gradients([each.double() for each in tensors])
+    product = torch.bmm
+    with (
+        mock.patch("mmops.backends.cuda._convolution.columns._CHUNK_BYTES", 4000),
+        mock.patch("torch.bmm", refusing),
+    ):
+        actual = gradients([each.to(device) for each in tensors])
+    assert_close(actual, expected, check_dtype=False)
 
 
 @on_cuda

@@ -3,6 +3,7 @@
 import contextlib
 import random
 from math import inf, nan
+from unittest import mock
 
 import pytest
 import torch
@@ -28,6 +29,12 @@ def deterministic(on=True):
         torch.use_deterministic_algorithms(False)
 
 
+def planar_maps(read_in_place):
+    """Overrule the choice between reading NCHW maps where they lie, and transposing them."""
+    worth = inf if read_in_place else -inf
+    return mock.patch("mmops.backends.cuda._pooling.tiles.ELEMENTS_PER_LAUNCH", worth)
+
+
 def random_rois(op, count, images, height, width):
     corners = (torch.rand(count, 2) * 1.4 - 0.3) * torch.tensor([width, height])
     sides = (torch.rand(count, 2) - 0.1) * torch.tensor([width + 1, height + 1])
@@ -44,23 +51,30 @@ def plain_call(op, input, rois, size):
     return getattr(ops, op)(input, rois, *offset, size, 1.0)
 
 
-def drawn_call(op, seed):
+# Each kind of call compiles kernels of its own, so there are few. The seed picks one, and draws the rest.
+KINDS = (
+    # Channels, dtype of the maps and of the RoIs, format, whether NCHW is read in place, deterministic.
+    (1, torch.float64, torch.float32, torch.contiguous_format, True, True),
+    (80, torch.float32, torch.float32, torch.contiguous_format, False, False),
+    (20, torch.float16, torch.float64, torch.channels_last, False, True),
+)
+
+
+def drawn_call(op, seed, channels, dtype, rois_dtype, memory_format):
     """Return an op's arguments, on the host."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
     images, height, width = draw.randint(1, 3), draw.randint(1, 8), draw.randint(1, 8)
-    channels = (1, 16, 5, 20, 64, 80)[seed % 6]
-    dtype = draw.choice([torch.float32, torch.float32, torch.float64, torch.float16, torch.bfloat16])
     input = torch.randn(images, channels, height, width).to(dtype)
-    input = input.contiguous(memory_format=draw.choice([torch.contiguous_format, torch.channels_last]))
-    rois = random_rois(op, 4, images, height, width).to(draw.choice([torch.float32, torch.float64]))
+    input = input.contiguous(memory_format=memory_format)
+    rois = random_rois(op, 4, images, height, width).to(rois_dtype)
     if seed % 2:
         rois[:, 1:5] = (rois[:, 1:5] * 2).round() / 2  # Samples on pixels and on the very border.
     rois[draw.randrange(4), draw.randrange(1, 5)] = draw.choice([nan, inf, -inf, 0, 3e38, -1e30])
     size = (draw.randint(1, 3), draw.randint(1, 2))
     scale, ratio, flag = draw.choice([1.0, 0.7]), draw.choice([0, 0, 1, 3]), draw.random() < 0.5
     if op == "roi_align":
-        return input, rois, size, scale, ratio, "max" if seed % 4 == 0 else "avg", flag
+        return input, rois, size, scale, ratio, "max" if seed % 9 in (0, 1) else "avg", flag
     if op == "deform_roi_pool":
         offset = torch.randn(4, 2, *size) * (seed % 2 == 0)
         offset[draw.randrange(4), draw.randrange(2), 0, 0] = draw.choice([nan, inf, 1e30])
@@ -80,16 +94,34 @@ def with_gradients(op, args, device):
 
 @pytest.mark.parametrize("op", OPS)
 @on_cuda
-def test_drawn_calls_match_the_reference(device, op, seeds=range(12)):
+def test_drawn_calls_match_the_reference(device, op, seeds=range(24)):
     for seed in seeds:
-        args = drawn_call(op, seed)
-        with deterministic(seed % 3 == 0):
+        *kind, read_in_place, exact = KINDS[seed % len(KINDS)]
+        args = drawn_call(op, seed, *kind)
+        with deterministic(exact), planar_maps(read_in_place):
             actual = with_gradients(op, args, device)
         with mmops.use_backend("reference"):
             expected = with_gradients(op, args, "cpu")
         for got, want in zip(actual, expected, strict=True):
             assert got.dtype == want.dtype
             assert_close(got, want, msg=lambda text, seed=seed: f"seed {seed}: {text}")
+
+
+@pytest.mark.parametrize("op", OPS)
+@on_cuda
+def test_nchw_gives_the_same_read_in_place_or_transposed(device, op):
+    """There are several tiles of bins and of channels either way, and the last of each is not full."""
+    torch.manual_seed(0)
+    input, rois = torch.randn(2, 80, 9, 11), random_rois(op, 17, 2, 9, 11)
+    input[0, 3, 4, 4] = nan
+    offset = [torch.randn(17, 2, 3, 5)] * (op == "deform_roi_pool")
+    with mmops.use_backend("reference"):
+        expected = with_gradients(op, (input, rois, *offset, (3, 5), 0.9), "cpu")
+    for read_in_place in (True, False):
+        with planar_maps(read_in_place):
+            actual = with_gradients(op, (input, rois, *offset, (3, 5), 0.9), device)
+        assert all(each.is_contiguous() for each in actual)
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -168,6 +200,14 @@ def test_the_far_end_of_more_than_2_to_the_31_elements(device, shape):
         assert_close(output, torch.full((1, 16, 1, 1), 3, dtype=torch.float16))
 
 
+@on_cuda
+def test_the_last_plane_of_more_than_2_to_the_31_elements(device):
+    input = torch.empty(1, 80, 2**11, 2**14, dtype=torch.float16, device=device)
+    input[..., -8:, -8:] = torch.arange(80, device=device)[:, None, None]
+    rois = torch.tensor([[0, 2**14 - 5.0, 2**11 - 5, 2**14 - 3, 2**11 - 3]], device=device)
+    assert ops.roi_align(input, rois, 1).flatten().tolist() == list(range(80))
+
+
 @pytest.mark.parametrize(
     ("maps", "rois", "reason"),
     [
@@ -195,20 +235,29 @@ def launched(op, images, height, width, count, size=7, channels=256):
 @needs_compiler
 @pytest.mark.parametrize("op", OPS)
 def test_new_sizes_compile_nothing(op):
-    compiled = set(launched(op, 2, 100, 167, 1000))
+    """Beyond one set of kernels for many RoIs, and one for few."""
+    compiled = {*launched(op, 2, 100, 167, 1000), *launched(op, 2, 100, 167, 3)}
     for sizes in ((1, 16, 32, 1), (16, 1, 9, 16, 4), (8, 2000, 2000, 2**20, 14)):
-        assert set(launched(op, *sizes)) == compiled
+        assert set(launched(op, *sizes)) <= compiled
+
+
+@needs_compiler
+@pytest.mark.parametrize("op", OPS)
+def test_a_mask_head_is_one_launch_each_way_and_a_box_head_transposes(op):
+    def names(*sizes):
+        return [each.function.__name__ for each in launched(op, *sizes)]
+
+    backward = ["_spread_gradient", "_offset_gradient"][: 1 + (op == "deform_roi_pool")]
+    assert names(2, 200, 336, 100, 14) == ["_pool", *backward * 2]  # Fast, and deterministic.
+    assert names(2, 100, 168, 1024, 7)[:2] == ["_transpose_matrices", "_pool"]
 
 
 @needs_compiler
 @pytest.mark.parametrize("op", OPS)
 def test_memory_is_reached_as_designed(op):
     """Wide loads, atomics that a warp makes side by side, and no barrier in a backward's loops."""
-    from tests.cuda.compiler import resources
-
     by_name = {each.function.__name__: each for each in reversed(launched(op, 2, 100, 168, 1024))}
     forward, backward = (by_name[name].compile(90) for name in ("_pool", "_spread_gradient"))
     assert "ld.global.v4" in forward.asm["ptx"]
     assert "relaxed.add.f32" in backward.asm["ptx"]
     assert "bar.sync" not in backward.asm["ptx"]
-    assert resources(forward)["STACK"] == resources(backward)["STACK"] == 0

@@ -8,14 +8,14 @@ import torch
 
 import mmops
 from mmops.backends import cuda
+from mmops.backends.cuda._runtime.tile_sizes import TILE_SIZES
 from mmops.ops import batched_nms, nms
 from tests.cuda.device import on_cuda
 from tests.cuda.kernels import triton_ops
 
 
 def small_panels(words):
-    """Panels of 4,096 boxes would take the interpreter minutes."""
-    return mock.patch("mmops.backends.cuda._boxes.suppression.PANEL_WORDS", words)
+    return mock.patch.dict(TILE_SIZES, nms_sweep=TILE_SIZES["nms_sweep"]._replace(rows=words))
 
 
 @pytest.mark.parametrize(

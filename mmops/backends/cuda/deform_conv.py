@@ -13,30 +13,33 @@ from mmops.backends.cuda import backend
 from mmops.backends.cuda._convolution.columns import Columns
 from mmops.backends.cuda._runtime.launch import FLOATS, summed_dtype
 from mmops.backends.cuda._runtime.sums import Sums, fast_and_exact, largest
-from mmops.backends.cuda._runtime.transpose import BOTH_FORMATS, channels_last, in_format_of
+from mmops.backends.cuda._runtime.transpose import BOTH_FORMATS, channels_last, in_format_of, planar
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     """Multiply halves into float32 without rounding the sums, or wider floats as they are."""
-    if left.dtype == out.dtype or left.is_cpu:  # The host, where the interpreter runs, has no `out_dtype`.
-        return torch.bmm(left.to(out.dtype), right.to(out.dtype), out=out)
-    return torch.bmm(left, right, out.dtype, out=out)
+    if left.dtype == out.dtype:
+        return torch.bmm(left, right, out=out)
+    try:
+        return torch.bmm(left, right, out.dtype, out=out)
+    except RuntimeError:  # Torch refuses on ROCm, below sm_80, and with `allow_fp16_accumulation`.
+        return torch.bmm(left.float(), right.float(), out=out)
 
 
 def _forward(
     input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None, *options: Any
 ) -> Tensor:
     matrix = Columns(input, offset, mask, weight, *options)
-    output = input.new_empty(len(input), *offset.shape[2:], len(weight))
-    for start, columns, rows in matrix.chunks(output.flatten(0, 2), input.dtype):
+    shape = (input.shape[0], weight.shape[0], *offset.shape[2:])
+    output = torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=torch.channels_last)
+    filters = matrix.filters.mT
+    for start, columns, rows in matrix.chunks(output, input.dtype):
         matrix.sample(columns, start)
         if bias is None:
-            torch.bmm(columns, matrix.filters.mT, out=rows)
+            torch.bmm(columns, filters, out=rows)
         else:
-            torch.baddbmm(bias.view(matrix.groups, 1, -1), columns, matrix.filters.mT, out=rows)
-    if not input.is_contiguous():
-        return output.permute(0, 3, 1, 2)
-    return in_format_of(output.view(len(input), len(weight), *offset.shape[2:]), output)
+            torch.baddbmm(bias.view(matrix.groups, 1, -1), columns, filters, out=rows)
+    return planar(output) if input.is_contiguous() else output
 
 
 def _gradient_bound(matrix: Columns, grad_output: Tensor, mask: Tensor | None) -> Tensor:
@@ -53,16 +56,19 @@ def _sample_gradients(
         input.permute(0, 2, 3, 1).shape, input, _gradient_bound(matrix, upstream, mask) if exact else None
     )
     grad_offset, grad_mask = torch.empty_like(offset), None if mask is None else torch.empty_like(mask)
-    for start, room, rows in matrix.chunks(upstream, summed_dtype(input)):
-        matrix.spread(_multiply(rows, matrix.filters, room), start, *sums.tensors, grad_offset, grad_mask)
+    for start, buffer, rows in matrix.chunks(upstream, summed_dtype(input)):
+        matrix.spread(_multiply(rows, matrix.filters, buffer), start, *sums.tensors, grad_offset, grad_mask)
     return in_format_of(input, sums.total()), grad_offset, grad_mask
 
 
 def _filter_gradients(matrix: Columns, upstream: Tensor, weight: Tensor) -> Tensor:
-    total = weight.new_zeros(matrix.filters.shape, dtype=summed_dtype(weight))
+    total = weight.new_empty(matrix.filters.shape, dtype=summed_dtype(weight))
     for start, columns, rows in matrix.chunks(upstream, weight.dtype):
         matrix.sample(columns, start)
-        total += _multiply(rows.mT, columns, torch.empty_like(total))
+        if start == 0:
+            _multiply(rows.mT, columns, total)
+        else:
+            total += _multiply(rows.mT, columns, torch.empty_like(total))
     return total.view(len(weight), *weight.shape[2:], -1).permute(0, 3, 1, 2).to(weight.dtype)
 
 
@@ -78,14 +84,14 @@ def _backward(
     exact: bool,
 ) -> list[Tensor | None]:
     matrix = Columns(input, offset, mask, weight, *options)
-    upstream = channels_last(grad_output).permute(0, 2, 3, 1).flatten(0, 2)
+    upstream = channels_last(grad_output)
     grads: list[Tensor | None] = [None] * 5
     if any(needs_grad[:3]):
         grads[:3] = _sample_gradients(matrix, upstream, input, offset, mask, exact)
     if needs_grad[3]:
         grads[3] = _filter_gradients(matrix, upstream, weight)
     if needs_grad[4]:
-        grads[4] = upstream.sum(0)
+        grads[4] = upstream.sum((0, 2, 3))
     return grads
 
 

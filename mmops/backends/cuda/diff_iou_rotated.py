@@ -23,12 +23,12 @@ def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
 def diff_iou_rotated_2d_backward(grad_output: Tensor, box1: Tensor, box2: Tensor) -> tuple[Tensor, Tensor]:
     grad1, grad2, count = torch.empty_like(box1), torch.empty_like(box2), grad_output.numel()
     block, _, warps = TILE_SIZES["diff_iou_rotated_backward"]
+    shapes = prepare(box1, True, box2)
     _gradients[blocks(count, block)](
         grad1,
         grad2,
         grad_output,
-        prepare(box1, True),
-        prepare(box2, True),
+        shapes,
         count,
         block,
         num_warps=warps,
@@ -61,13 +61,13 @@ def _gradients(
     grad1: tl.tensor,
     grad2: tl.tensor,
     upstream: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
+    shapes: tl.tensor,
     count: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    first, second = first + tl.minimum(row, count - 1) * FIELDS, second + tl.minimum(row, count - 1) * FIELDS
+    first = shapes + tl.minimum(row, count - 1) * FIELDS
+    second = first + count * FIELDS
     xs, ys, ratio = in_unit_square(first, second, row < 0, tl.float64)
     aspect = tl.load(first + 2) * tl.load(first + 7)
 

@@ -14,6 +14,6 @@ def flip(x: Tensor, dims: list[int]) -> Tensor:
     return x.view(_BITS.get(x.element_size(), x.dtype)).flip(dims).view(x.dtype)
 
 
-@flip.backward(deterministic=True)
+@flip.backward(deterministic=True, stand_ins=True)
 def flip_backward(grad_output: Tensor, x: Tensor, dims: list[int]) -> Tensor:
     return grad_output.flip(dims)

@@ -14,17 +14,18 @@ from mmops.backends.cuda import backend
 from mmops.backends.cuda._runtime.arithmetic import is_finite, load_widened, zero_sums
 from mmops.backends.cuda._runtime.launch import FLOATS, block_for, blocks, index_type, kernel
 from mmops.backends.cuda._runtime.sums import Sums, add_to, fast_and_exact, largest
-
-_TILE = 512  # One vector of four channels for each thread.
+from mmops.backends.cuda._runtime.tile_sizes import TILE_SIZES, TileSize
 
 
 @backend.kernel("multi_scale_deform_attn", dtypes=FLOATS)
 def multi_scale_deform_attn(
     value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
 ) -> Tensor:
-    output = value.new_empty(len(value), weights.shape[1], value.shape[2] * value.shape[3])
-    programs, _, sizes = _tiling(value, weights, _TILE)
-    _attend[programs](output, value, shapes, starts, locations, weights, *sizes)
+    images, _, heads, channels = value.shape
+    output = value.new_empty((images, weights.shape[1], heads * channels))
+    tile = TILE_SIZES["deform_attn"]
+    programs, _, sizes = _tiling(value, weights, tile)
+    _attend[programs](output, value, shapes, starts, locations, weights, *sizes, num_warps=tile.warps)
     return output
 
 
@@ -40,26 +41,41 @@ def multi_scale_deform_attn_backward(
     needs_grad: tuple[bool, ...],
     exact: bool,
 ) -> list[Tensor | None]:
-    # Exact sums are added one by one, and take many registers.
-    programs, slices, sizes = _tiling(value, weights, _TILE // 4 if exact else _TILE)
+    tile = TILE_SIZES["deform_attn_backward"]
+    if exact:  # Exact sums are added one by one, and take many registers.
+        tile = tile._replace(rows=blocks(tile.rows, 4))
+    programs, slices, sizes = _tiling(value, weights, tile)
     sums = None
     if needs_grad[0]:
         terms = weights.numel() // (len(value) * value.shape[2])
         sums = Sums(value.shape, value, largest(grad_output) * largest(weights) * terms if exact else None)
     # Each slice of the channels writes its own share of these two.
-    shares = [each.new_empty(slices, *each.shape) for each in (locations, weights)]
+    shares = [
+        each.new_empty((slices, *each.shape) if slices > 1 else each.shape) for each in (locations, weights)
+    ]
     targets = sums.tensors if sums else (None, None, None)
-    _gradients[programs](grad_output, *targets, *shares, value, shapes, starts, locations, weights, *sizes)
+    _gradients[programs](
+        grad_output,
+        *targets,
+        *shares,
+        value,
+        shapes,
+        starts,
+        locations,
+        weights,
+        *sizes,
+        num_warps=tile.warps,
+    )
     grad_value = sums.total().to(value.dtype) if sums else None
-    return [grad_value, *[each.sum(0) if slices > 1 else each[0] for each in shares]]
+    return [grad_value, *[each.sum(0) if slices > 1 else each for each in shares]]
 
 
-def _tiling(value: Tensor, weights: Tensor, tile: int) -> tuple[int, int, tuple[Any, ...]]:
+def _tiling(value: Tensor, weights: Tensor, tile: TileSize) -> tuple[int, int, tuple[Any, ...]]:
     """Return the number of programs, that of slices of the channels, and the kernels' last arguments."""
     images, length, heads, channels = value.shape
     _, queries, _, levels, points = weights.shape
-    width = block_for(channels, 128, smallest=16)
-    slices, height = blocks(channels, width), tile // width
+    width = block_for(channels, tile.columns, smallest=16)
+    slices, height = blocks(channels, width), blocks(tile.rows * tile.columns, width)
     offsets = index_type(length * heads * channels)
     sizes = (images, length, queries, heads, channels, levels, points, height, width, offsets)
     return images * blocks(queries, height) * heads * slices, slices, sizes

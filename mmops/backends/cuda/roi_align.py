@@ -1,25 +1,27 @@
 """RoIAlign."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from mmops.backends.cuda._pooling.align import input_gradient, pool
-from mmops.backends.cuda._pooling.bins import pooling_kernel
-from mmops.backends.cuda._pooling.upright import upright_bins
+from mmops.backends.cuda._pooling.align import Sampling, input_gradient, pool
+from mmops.backends.cuda._pooling.tiles import Pooling, pooling_kernel
 from mmops.backends.cuda._runtime.sums import fast_and_exact
 
 
+def _sampling(spatial_scale: float, sampling_ratio: int, pool_mode: str, aligned: bool) -> Sampling:
+    return Sampling(None, spatial_scale, sampling_ratio, 0.0, int(aligned), pool_mode)
+
+
 @pooling_kernel("roi_align")
-def roi_align(input: Tensor, rois: Tensor, *options: Any) -> Tensor:
-    *sampling, pool_mode, aligned = options
-    return pool(input, upright_bins(input, rois, None, *sampling, aligned=aligned), pool_mode)
+def roi_align(input: Tensor, rois: Tensor, output_size: Sequence[int], *options: Any) -> Tensor:
+    return pool(Pooling(input, rois, output_size), _sampling(*options))
 
 
-@fast_and_exact(roi_align)
+@fast_and_exact(roi_align, stand_ins=True)
 def roi_align_backward(
-    grad_output: Tensor, input: Tensor, rois: Tensor, *options: Any, exact: bool
+    grad_output: Tensor, input: Tensor, rois: Tensor, output_size: Sequence[int], *options: Any, exact: bool
 ) -> Tensor:
-    *sampling, pool_mode, aligned = options
-    table = upright_bins(input, rois, None, *sampling, aligned=aligned)
-    return input_gradient(grad_output, input, table, exact, pool_mode)
+    pooling = Pooling(input, rois, output_size, backward=True)
+    return input_gradient(grad_output, pooling, _sampling(*options), exact)

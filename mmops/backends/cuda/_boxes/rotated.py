@@ -5,37 +5,39 @@ ever classified, so threads never diverge, and shared sides and corners are not 
 float64, which is slow on most cards; the clipping, which is most of the work, does not.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmops.backends.cuda._boxes.polygons import clamped, load_column, prepared
 from mmops.backends.cuda._runtime.arithmetic import divided, is_finite
-from mmops.backends.cuda._runtime.launch import blocks, kernel
+from mmops.backends.cuda._runtime.launch import kernel
 
 # cx, cy, w, h, cos, sin, 1 / w, 1 / h, and the radius: negative for no area, and NaN if not finite.
 FIELDS = tl.constexpr(9)
 RADIUS = tl.constexpr(8)
-_BLOCK = 128
 
 
-def prepare(boxes: Tensor, clockwise: bool) -> Tensor:
-    """Return a float64 row of `FIELDS` for each box."""
-    count = boxes.numel() // 5
-    shapes = boxes.new_empty((count, FIELDS.value), dtype=torch.float64)
-    _prepare[blocks(count, _BLOCK)](shapes, boxes, count, 1 if clockwise else -1, _BLOCK)
-    return shapes
+def prepare(boxes: Tensor, clockwise: bool, others: Tensor | None = None) -> Tensor:
+    """Return a float64 row of `FIELDS` for each of `boxes`, and then for each of `others`."""
+    return prepared(_prepare, FIELDS.value, boxes, others, 5, 1 if clockwise else -1)
 
 
 @kernel
 def _prepare(
-    shapes: tl.tensor, boxes: tl.tensor, count: tl.int64, direction: tl.int32, BLOCK: tl.constexpr
+    shapes: tl.tensor,
+    boxes: tl.tensor,
+    others: tl.tensor,
+    split: tl.int64,
+    count: tl.int64,
+    BLOCK: tl.constexpr,
+    direction: tl.int32,
 ) -> None:
     box = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    real = box < count
-    cx, cy = _load_column(boxes, box, 0, real), _load_column(boxes, box, 1, real)
-    w, h = _load_column(boxes, box, 2, real), _load_column(boxes, box, 3, real)
-    angle = _load_column(boxes, box, 4, real) * direction
+    lists, real = (boxes, others, split, count), box < count
+    cx, cy = load_column(lists, box, 0, 5), load_column(lists, box, 1, 5)
+    w, h = load_column(lists, box, 2, 5), load_column(lists, box, 3, 5)
+    angle = load_column(lists, box, 4, 5) * direction
     radius = tl.where(w * h > 0, 0.500001 * tl.sqrt(w * w + h * h), -float("inf"))
     finite = is_finite(cx) & is_finite(cy) & is_finite(w) & is_finite(h) & is_finite(angle)
     fields = (
@@ -54,8 +56,17 @@ def _prepare(
 
 
 @triton.jit
-def _load_column(boxes: tl.tensor, box: tl.tensor, column: tl.constexpr, real: tl.tensor) -> tl.tensor:
-    return tl.load(boxes + 5 * box + column, real, other=1.0).to(tl.float64)
+def measure(
+    first: tl.tensor,
+    second: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    split: tl.int64,
+    WORK: tl.constexpr,
+    IOF: tl.constexpr,
+) -> tl.tensor:
+    """The step for `measure_pairs` and `suppress`. The second list starts at row `split` of its shapes."""
+    return overlap(first + row * FIELDS, second + (split + column) * FIELDS, WORK, IOF)
 
 
 @triton.jit
@@ -75,7 +86,7 @@ def overlap(first: tl.tensor, second: tl.tensor, WORK: tl.constexpr, IOF: tl.con
         if not IOF:
             # A GPU's exact division takes its slow path for a zero.
             share = tl.where(share > 0, divided(tl.where(share > 0, share, 1.0), 1 + ratio - share), 0.0)
-        result = tl.where(near, _clamp(share), result)
+        result = tl.where(near, clamped(share), result)
     return result
 
 
@@ -105,28 +116,22 @@ def in_unit_square(first: tl.tensor, second: tl.tensor, swap: tl.tensor, WORK: t
 
 
 @triton.jit
-def _clamp(value: tl.tensor) -> tl.tensor:
-    """Clamp to 0..1. NaN gives 0."""
-    return tl.where(value > 0, tl.minimum(value, 1.0), 0.0)
-
-
-@triton.jit
 def _clipped_area(xs: tl.tuple, ys: tl.tuple) -> tl.tensor:
     """Return an outline's area within the unit square: clamped y, integrated over clamped x."""
     area = tl.full(xs[0].shape, 0.0, xs[0].dtype)
     travel = area
     for corner in tl.static_range(4):
         x, y, next_x, next_y = xs[corner], ys[corner], xs[(corner + 1) % 4], ys[(corner + 1) % 4]
-        left = _clamp(x)
-        width, steepness = _clamp(next_x) - left, (next_y - y) / (next_x - x)
+        left = clamped(x)
+        width, steepness = clamped(next_x) - left, (next_y - y) / (next_x - x)
         start, rise = tl.fma(left - x, steepness, y), width * steepness
         # Clamped y is linear between the points where the side meets the bottom and the top.
         per_rise = 1 / rise
-        at_bottom, at_top = _clamp(-start * per_rise), _clamp((1 - start) * per_rise)
+        at_bottom, at_top = clamped(-start * per_rise), clamped((1 - start) * per_rise)
         low, high = tl.minimum(at_bottom, at_top), tl.maximum(at_bottom, at_top)
-        mean = low * _clamp(tl.fma(0.5 * low, rise, start))
-        mean = tl.fma(high - low, _clamp(tl.fma(0.5 * (low + high), rise, start)), mean)
-        mean = tl.fma(1 - high, _clamp(tl.fma(0.5 * (1 + high), rise, start)), mean)
+        mean = low * clamped(tl.fma(0.5 * low, rise, start))
+        mean = tl.fma(high - low, clamped(tl.fma(0.5 * (low + high), rise, start)), mean)
+        mean = tl.fma(1 - high, clamped(tl.fma(0.5 * (1 + high), rise, start)), mean)
         area, travel = tl.fma(mean, width, area), travel + tl.abs(width)
     # Sides that pass above cancel only up to rounding, and boxes that are apart must give exactly 0.
     noise: tl.constexpr = 2.0**-21 if area.dtype.primitive_bitwidth == 32 else 2.0**-49

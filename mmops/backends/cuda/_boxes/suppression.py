@@ -11,74 +11,78 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmops.backends.cuda._runtime.launch import blocks, kernel
+from mmops.backends.cuda._boxes.pairs import WORK_TYPES
+from mmops.backends.cuda._runtime.arithmetic import scalar_like
+from mmops.backends.cuda._runtime.launch import NO_SPILLS, blocks, kernel
+from mmops.backends.cuda._runtime.tile_sizes import TILE_SIZES
 
 WORD = tl.constexpr(64)  # Boxes whose bits share an int64.
-PANEL_WORDS = 64
 
 
 def suppress(
     boxes: Tensor,
     scores: Tensor,
     labels: Tensor | None,
-    overlaps: triton.JITFunction,
+    measure: triton.JITFunction,
+    work: torch.dtype,
+    tile: str,
     iou_threshold: float,
     option: int = 0,
     score_threshold: float = 0.0,
     max_num: int = -1,
-    pairs_per_thread: int = 8,
 ) -> Tensor:
     """Return the indices of the boxes that no kept box with the same label suppresses, by falling score.
 
     Args:
-        boxes: Whatever `overlaps` reads, in the order of `scores`.
-        overlaps: A step `(boxes, earlier, later, iou_threshold, option)` that tells which pairs overlap
-            too much. It gets int64 indices, all valid, of shapes `(pairs_per_thread, 1)` and `(1, 64)`,
-            and the threshold for `scalar_like`.
-        option: An integer for `overlaps`.
+        boxes: Whatever `measure` reads, in the order of `scores`.
+        measure: With `work` and `option`, as for `measure_pairs`.
+        tile: The row of `TILE_SIZES` that says how many earlier boxes a thread compares at once.
         score_threshold: If positive, only boxes with a greater score take part.
         max_num: If positive, the work stops once so many are kept.
-        pairs_per_thread: A power of two up to 64. Lower it if `overlaps` needs many registers.
     """
-    count, panel = len(scores), PANEL_WORDS * WORD.value
-    limit = min(max_num, count) if max_num > 0 else count
-    ranked, order = scores.sort(descending=True, stable=True)
-    if score_threshold > 0:
-        dropped = (~(ranked > score_threshold)).int()
-    else:
-        dropped = torch.zeros_like(order, dtype=torch.int32)
-    kept = torch.empty_like(order)
-    # How many are kept before each panel. A sweep writes the next entry, so it never races its own reads.
-    kept_counts = dropped.new_zeros(blocks(count, panel) + 1)
-    bits = order.new_empty(min(count, panel), PANEL_WORDS)
+    (pairs, _, warps), (panel_words, _, sweep_warps) = TILE_SIZES[tile], TILE_SIZES["nms_sweep"]
+    count, word = scores.shape[0], WORD.value
+    panel, limit = panel_words * word, min(max_num, count) if max_num > 0 else count
+    order = scores.argsort(descending=True, stable=True)
+    state = order.new_zeros(2 * count + blocks(count, panel) + 1)
+    bits = order.new_empty(min(count, panel) * panel_words)
+    test = (boxes, labels, iou_threshold, option, measure, WORK_TYPES[work], min(pairs, word))
     for start in range(0, count, panel):
         size = min(count - start, panel)
-        words = blocks(size, WORD.value)
-        state = (order, dropped, bits, kept, kept_counts, start, size, limit)
-        _compare[words * (words + blocks(min(start, limit), WORD.value))](
-            *state, boxes, labels, iou_threshold, option, overlaps, pairs_per_thread, PANEL_WORDS, num_warps=2
+        words, common = blocks(size, word), (order, state, bits, count, start, size, limit, panel_words)
+        _compare[words * (words + blocks(min(start, limit), word))](
+            *common, *test, num_warps=warps, **NO_SPILLS
         )
-        _sweep[1](*state, PANEL_WORDS, num_warps=8)
-    return kept[: min(int(kept_counts[-1]), limit)]
+        _sweep[1](*common, scores, score_threshold, num_warps=sweep_warps)
+    return state[: min(int(state[-1]), limit)]
+
+
+@triton.jit
+def _parts(state: tl.tensor, count: tl.int64, panel: tl.int32) -> tl.tuple:
+    """Return the kept indices, a flag for each box that is dropped, and the count kept before a panel.
+
+    A sweep writes the next panel's count, so it never races its own reads.
+    """
+    return state, state + count, state + 2 * count + panel
 
 
 @kernel
 def _compare(
     order: tl.tensor,
-    dropped: tl.tensor,
+    state: tl.tensor,
     bits: tl.tensor,
-    kept: tl.tensor,
-    kept_counts: tl.tensor,
+    count: tl.int64,
     start: tl.int32,
     size: tl.int32,
     limit: tl.int32,
+    WORDS: tl.constexpr,
     boxes: tl.tensor,
     labels: tl.tensor,
     iou_threshold: tl.float64,
-    option: tl.int32,
-    overlaps: tl.constexpr,
+    option: tl.int64,
+    measure: tl.constexpr,
+    WORK: tl.constexpr,
     PAIRS: tl.constexpr,
-    WORDS: tl.constexpr,
 ) -> None:
     """Compare a word of the panel's boxes, one a thread, with a word of earlier ones.
 
@@ -87,7 +91,8 @@ def _compare(
     """
     words = tl.cdiv(size, WORD)
     own_word, word = tl.program_id(0) % words, tl.program_id(0) // words
-    kept_count = tl.load(kept_counts + start // (WORDS * WORD))
+    kept, dropped, kept_counts = _parts(state, count, start // (WORDS * WORD))
+    kept_count = tl.load(kept_counts).to(tl.int32)
     in_panel = word < words
     first = tl.where(in_panel, word, word - words) * WORD
     rivals = tl.minimum(tl.where(in_panel, size, kept_count) - first, WORD)
@@ -103,8 +108,8 @@ def _compare(
         real = bit < rivals
         earlier = tl.load(order + start + first + bit, real & in_panel, other=0)
         earlier += tl.load(kept + first + bit, real & ~in_panel, other=0)
-        beats = overlaps(boxes, earlier, later, iou_threshold, option)
-        beats &= real & (~in_panel | (first + bit < box))
+        iou = measure(boxes, boxes, earlier, later, option, WORK, False)
+        beats = (iou > scalar_like(iou_threshold, iou)) & real & (~in_panel | (first + bit < box))
         if labels is not None:
             beats &= tl.load(labels + earlier) == tl.load(labels + later)
         found |= beats.to(tl.int64) << bit.to(tl.int64)
@@ -117,21 +122,22 @@ def _compare(
 @kernel
 def _sweep(
     order: tl.tensor,
-    dropped: tl.tensor,
+    state: tl.tensor,
     bits: tl.tensor,
-    kept: tl.tensor,
-    kept_counts: tl.tensor,
+    count: tl.int64,
     start: tl.int32,
     size: tl.int32,
     limit: tl.int32,
     WORDS: tl.constexpr,
+    scores: tl.tensor,
+    score_threshold: tl.float64,
 ) -> None:
     """Append the panel's survivors to `kept`.
 
     What one step tells the next stays in registers, so no thread reads memory that another wrote.
     """
-    kept_counts += start // (WORDS * WORD)
-    kept_count = tl.load(kept_counts)
+    kept, dropped, kept_counts = _parts(state, count, start // (WORDS * WORD))
+    kept_count = tl.load(kept_counts).to(tl.int32)
     bit, every_word = tl.arange(0, WORD), tl.arange(0, WORDS)[None, :]
     own_bit = tl.full((WORD,), 1, tl.int64) << bit.to(tl.int64)
     kept_bits = tl.full((1, WORDS), 0, tl.int64)
@@ -141,6 +147,9 @@ def _sweep(
         real = box < size
         index = tl.load(order + start + box, real, other=0)
         eligible = tl.load(dropped + start + box, real, other=1) == 0
+        if score_threshold > 0:
+            score = tl.load(scores + index)
+            eligible &= score > scalar_like(score_threshold, score)
         within = tl.load(bits + box * WORDS + word, real, other=0)
         before = tl.load(
             bits + box[:, None] * WORDS + every_word, real[:, None] & (every_word < word), other=0

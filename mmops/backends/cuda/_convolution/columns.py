@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from mmops.backends.cuda._runtime.arithmetic import load_widened, zero_sums
-from mmops.backends.cuda._runtime.launch import block_for, blocks, index_type, kernel
+from mmops.backends.cuda._runtime.launch import Launcher, block_for, blocks, index_type, kernel
 from mmops.backends.cuda._runtime.sums import add_to
+from mmops.backends.cuda._runtime.tile_sizes import TILE_SIZES, TileSize
 from mmops.backends.cuda._runtime.transpose import channels_last
 
 # Large enough for a product that fills a card, and for launches to cost little beside it.
@@ -216,41 +217,61 @@ def _spread_columns(
 
 
 class Columns:
-    """The column matrix of one call, a chunk at a time."""
+    """The column matrix of one call, a chunk at a time. Its `filters` are (groups, outputs, columns)."""
 
     def __init__(
         self, input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, *options: Any
     ) -> None:
         stride, padding, dilation, self.groups, deform_groups = options
-        _, self._channels, height, width = input.shape
-        self.positions, self.taps = offset.shape[2:].numel(), weight.shape[2:].numel()
-        self.filters = weight.permute(0, 2, 3, 1).reshape(self.groups, len(weight) // self.groups, -1)
-        self._samples_each = self.taps * deform_groups
-        self._lanes = block_for(self._channels // deform_groups, 64)
+        (images, channels, height, width), (_, _, out_height, out_width) = input.shape, offset.shape
+        outputs, group_in, kernel_height, kernel_width = weight.shape
+        self.positions, self.taps = out_height * out_width, kernel_height * kernel_width
+        self.filters = weight.permute(0, 2, 3, 1).reshape(
+            self.groups, outputs // self.groups, self.taps * group_in
+        )
+        self._rows, self._samples_each = images * self.positions, self.taps * deform_groups
+        self._lanes = channels // deform_groups
         self._largest = max(input.numel(), offset.numel())
+        layer = Layer(kernel_width, *stride, *padding, *dilation)
         self._tensors = channels_last(input), offset, mask
-        layer = Layer(weight.shape[3], *stride, *padding, *dilation)
-        self._sizes = (height, width, offset.shape[3], self.positions, layer)
-        self._constants = (self._channels, self._channels // self.groups, deform_groups, self.taps)
+        self._sizes = (
+            height,
+            width,
+            out_width,
+            self.positions,
+            layer,
+            channels,
+            group_in,
+            deform_groups,
+            self.taps,
+        )
 
-    def chunks(self, rows: Tensor, dtype: torch.dtype) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Yield each chunk's first position, room for its columns and its part of `rows`, both by group."""
-        longest = max(_CHUNK_BYTES // (self.taps * self._channels * dtype.itemsize), 1)
-        length = blocks(len(rows), blocks(len(rows), longest))
-        room = rows.new_empty(length, self.groups, self.filters.shape[2], dtype=dtype)
-        for start in range(0, len(rows), length):
-            part = rows[start : start + length].unflatten(1, (self.groups, -1))
-            yield start, room[: len(part)].transpose(0, 1), part.transpose(0, 1)
+    def chunks(self, pixels: Tensor, dtype: torch.dtype) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Yield each chunk's first position, a buffer for its columns, and its part of NHWC `pixels`.
+
+        Both are (groups, positions, the rest).
+        """
+        groups, outputs, depth = self.filters.shape
+        longest = max(_CHUNK_BYTES // (groups * depth * dtype.itemsize), 1)
+        length = blocks(self._rows, blocks(self._rows, longest))
+        columns = pixels.new_empty_strided((groups, length, depth), (depth, groups * depth, 1), dtype=dtype)
+        for start in range(0, self._rows, length):
+            count, first = min(length, self._rows - start), pixels.storage_offset() + start * groups * outputs
+            part = pixels.as_strided((groups, count, outputs), (outputs, groups * outputs, 1), first)
+            yield start, columns if count == length else columns[:, :count], part
 
     def sample(self, columns: Tensor, start: int) -> None:
-        self._launch(_sample_columns, 1024, columns, start)
+        self._launch(_sample_columns, TILE_SIZES["deform_conv"], columns, start)
 
     def spread(self, grad_columns: Tensor, start: int, *gradients: Tensor | None) -> None:
-        self._launch(_spread_columns, 512, grad_columns, start, *gradients)
+        self._launch(_spread_columns, TILE_SIZES["deform_conv_backward"], grad_columns, start, *gradients)
 
-    def _launch(self, function: Any, tile: int, columns: Tensor, start: int, *results: Tensor | None) -> None:
-        count, rows = columns.shape[1], min(tile // self._lanes, 128)
-        tiling = (rows, self._lanes, index_type(self._largest, columns.numel()))
-        function[blocks(count * self._samples_each, rows)](
-            columns, *results, *self._tensors, start, count, *self._sizes, *self._constants, *tiling
+    def _launch(
+        self, launcher: Launcher, tile: TileSize, columns: Tensor, start: int, *results: Tensor | None
+    ) -> None:
+        count, lanes = columns.shape[1], block_for(self._lanes, tile.columns)
+        rows = min(tile.rows * tile.columns // lanes, 32 * tile.warps)
+        tiling = (rows, lanes, index_type(self._largest, columns.numel()))
+        launcher[blocks(count * self._samples_each, rows)](
+            columns, *results, *self._tensors, start, count, *self._sizes, *tiling, num_warps=tile.warps
         )

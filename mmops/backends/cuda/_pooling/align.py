@@ -1,11 +1,13 @@
 """Pooling bins from bilinear samples, for RoIAlign and its deformable and rotated forms."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmops.backends.cuda._pooling import tiles
 from mmops.backends.cuda._pooling.bilinear import (
+    add_due,
     add_sample,
     corner_values,
     merged_weights,
@@ -13,122 +15,171 @@ from mmops.backends.cuda._pooling.bilinear import (
     tap_weights,
     taps_at,
 )
-from mmops.backends.cuda._pooling.bins import EXTRA, Axis, X, Y, read, read_axis
-from mmops.backends.cuda._pooling.tiles import Maps, Tile, beats, load_tile, most_steps, own_tile, store_tile
+from mmops.backends.cuda._pooling.bins import Axis, locate, offset_index
+from mmops.backends.cuda._pooling.tiles import (
+    Maps,
+    Pooling,
+    Tile,
+    beats,
+    load_tile,
+    maps_of,
+    most_steps,
+    own_bins,
+    own_tile,
+    store_tile,
+)
 from mmops.backends.cuda._runtime.arithmetic import divided, zero_sums
 from mmops.backends.cuda._runtime.launch import blocks, kernel, summed_dtype
-from mmops.backends.cuda._runtime.transpose import channels_last
-
-# The "turned" mode averages. Its axes run along the box's own sides, from its centre, and its table has
-# these further rows: the centre's y and x, and the angle's cosine and sine.
-TURN_FIELDS = 4
 
 
-def pool(input: Tensor, table: Tensor, mode: str = "avg") -> Tensor:
-    """`mode` is "avg", "max" or "turned"."""
-    return tiles.gather(_pool, input, table, mode)
+class Sampling(NamedTuple):
+    """The kernels' last arguments.
 
-
-def input_gradient(
-    grad_output: Tensor, input: Tensor, table: Tensor, exact: bool, mode: str = "avg"
-) -> Tensor:
-    maps = channels_last(input) if mode == "max" else None
-    return tiles.scatter(_spread_gradient, grad_output, input, table, exact, maps, mode)
-
-
-def position_gradient(grad_output: Tensor, input: Tensor, table: Tensor) -> Tensor:
-    """Return the gradient of each averaged bin's x and y, `(2, K, h, w)`.
-
-    Each block of channels writes its own part, so the sum has a fixed order.
+    Attributes:
+        gain: Multiplies the offsets, or the angles of turned RoIs.
+        aligned: 0 or 1.
+        mode: "avg", "max", or "turned" for the average in rotated RoIs.
     """
-    tile = tiles.gathering_tile(input.shape[1])
-    parts = input.new_empty((blocks(input.shape[1], tile[1]), 2, *table.shape[1:]), dtype=summed_dtype(input))
-    tiles.launch(
-        _position_gradient, tile, input, table, channels_last(input), channels_last(grad_output), parts
-    )
-    return parts.sum(0)
+
+    offset: Tensor | None
+    spatial_scale: float
+    sampling_ratio: int
+    gain: float
+    aligned: int
+    mode: str
+
+
+def pool(pooling: Pooling, sampling: Sampling) -> Tensor:
+    return pooling.gather(_pool, *sampling)
+
+
+def input_gradient(grad_output: Tensor, pooling: Pooling, sampling: Sampling, exact: bool) -> Tensor:
+    maps = pooling.arranged(pooling.input) if sampling.mode == "max" else None
+    return pooling.scatter(_spread_gradient, grad_output, exact, maps, *sampling)
+
+
+def offset_gradient(grad_output: Tensor, offset: Tensor, pooling: Pooling, sampling: Sampling) -> Tensor:
+    """Each block of channels writes its own part, so the sum has a fixed order."""
+    tile, maps = pooling.gathering_tile(), pooling.arranged(pooling.input)
+    parts = offset.new_empty((blocks(maps.shape[1], tile.columns), *offset.shape), dtype=summed_dtype(maps))
+    pooling.launch(_offset_gradient, tile, maps, pooling.arranged(grad_output), parts, *sampling)
+    return parts.sum(0).to(offset.dtype)
 
 
 @kernel
 def _pool(
-    table: tl.tensor,
+    rois: tl.tensor,
     count: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
+    images: tl.int32,
     channels: tl.tensor,
     height: tl.int32,
     width: tl.int32,
     BINS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    PLANAR: tl.constexpr,
     input: tl.tensor,
     output: tl.tensor,
-    per_roi: tl.int32,
-    PLANAR: tl.constexpr,
+    PLANAR_OUTPUT: tl.constexpr,
+    offset: tl.tensor,
+    spatial_scale: tl.float64,
+    sampling_ratio: tl.int32,
+    gain: tl.float64,
+    aligned: tl.int32,
     MODE: tl.constexpr,
 ) -> None:
-    maps = Maps(channels, height, width)
-    tile = own_tile(table, count, maps, BINS, CHANNELS)
-    down, across = read_axis(tile.entries, Y), read_axis(tile.entries, X)
+    maps, place = maps_of(channels, height, width, PLANAR), own_bins(count, rows, columns, BINS)
+    options = spatial_scale, sampling_ratio, gain, aligned
+    image, down, across, frame = locate(rois, offset, place, images, maps, options, MODE == "turned")
+    tile = own_tile(place, image, maps, CHANNELS, PLANAR)
     zeros = zero_sums(tile.mask.shape, input)
     if MODE == "max":
         pooled, _, _ = _first_largest(zeros, input, down, across, tile, maps)
+    elif MODE == "avg" and PLANAR:  # Loads that gather bound the speed here, not instructions.
+        pooled = _averaged(_each_pixel_once(zeros, (input,), down, across, tile, maps, False), down, across)
     else:
-        pooled = _averaged(_sum(zeros, input, down, across, tile, maps, MODE == "turned"), down, across)
-    store_tile(output, pooled, tile, maps, per_roi, PLANAR)
+        pooled = _averaged(
+            _sum(zeros, input, down, across, frame, tile, maps, MODE == "turned"), down, across
+        )
+    store_tile(output, pooled, place, tile, maps, PLANAR_OUTPUT)
 
 
 @kernel
 def _spread_gradient(
-    table: tl.tensor,
+    rois: tl.tensor,
     count: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
+    images: tl.int32,
     channels: tl.int32,
     height: tl.int32,
     width: tl.int32,
     BINS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    PLANAR: tl.constexpr,
     grad_output: tl.tensor,
     floats: tl.tensor,
     integers: tl.tensor,
     scale: tl.tensor,
     input: tl.tensor,
+    offset: tl.tensor,
+    spatial_scale: tl.float64,
+    sampling_ratio: tl.int32,
+    gain: tl.float64,
+    aligned: tl.int32,
     MODE: tl.constexpr,
 ) -> None:
-    maps = Maps(channels, height, width)
-    tile = own_tile(table, count, maps, BINS, CHANNELS)
-    down, across = read_axis(tile.entries, Y), read_axis(tile.entries, X)
-    gradient = load_tile(grad_output, tile, maps)
+    maps, place = maps_of(channels, height, width, PLANAR), own_bins(count, rows, columns, BINS)
+    options = spatial_scale, sampling_ratio, gain, aligned
+    image, down, across, frame = locate(rois, offset, place, images, maps, options, MODE == "turned")
+    tile = own_tile(place, image, maps, CHANNELS, PLANAR)
+    gradient = load_tile(grad_output, place, tile, maps, PLANAR)
     if MODE == "max":
         # Finding the winners again is cheaper than writing and keeping two positions for each output.
         _, at_y, at_x = _first_largest(zero_sums(tile.mask.shape, input), input, down, across, tile, maps)
         y, x = taps_at(at_y, tile.mask, height), taps_at(at_x, tile.mask, width)
         spread((floats, integers, scale), gradient, y, x, tap_weights(y), tap_weights(x), tile, maps)
-    elif MODE == "turned":
-        _spread_turned((floats, integers, scale), _averaged(gradient, down, across), down, across, tile, maps)
     else:
-        _spread_upright(
-            (floats, integers, scale), _averaged(gradient, down, across), down, across, tile, maps
-        )
+        share = _averaged(gradient, down, across)
+        if MODE == "turned":
+            _spread_turned((floats, integers, scale), share, down, across, frame, tile, maps)
+        else:
+            _each_pixel_once(share, (floats, integers, scale), down, across, tile, maps, True)
 
 
 @kernel
-def _position_gradient(
-    table: tl.tensor,
+def _offset_gradient(
+    rois: tl.tensor,
     count: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
+    images: tl.int32,
     channels: tl.tensor,
     height: tl.int32,
     width: tl.int32,
     BINS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    PLANAR: tl.constexpr,
     input: tl.tensor,
     grad_output: tl.tensor,
     parts: tl.tensor,
+    offset: tl.tensor,
+    spatial_scale: tl.float64,
+    sampling_ratio: tl.int32,
+    gain: tl.float64,
+    aligned: tl.int32,
+    MODE: tl.constexpr,
 ) -> None:
-    maps = Maps(channels, height, width)
-    tile = own_tile(table, count, maps, BINS, CHANNELS)
-    down, across = read_axis(tile.entries, Y), read_axis(tile.entries, X)
+    maps, place = maps_of(channels, height, width, PLANAR), own_bins(count, rows, columns, BINS)
+    options = spatial_scale, sampling_ratio, gain, aligned
+    image, down, across, frame = locate(rois, offset, place, images, maps, options, MODE == "turned")
+    tile = own_tile(place, image, maps, CHANNELS, PLANAR)
     by_y, by_x = _slopes(zero_sums(tile.mask.shape, input), input, down, across, tile, maps)
-    gradient = _averaged(load_tile(grad_output, tile, maps), down, across)
-    part = parts + tl.program_id(0) // tl.cdiv(count, BINS) * 2 * tile.entries.stride + tile.bin
-    tl.store(part, _over_channels(gradient * by_x), tile.entries.real)
-    tl.store(part + count, _over_channels(gradient * by_y), tile.entries.real)
+    gradient = _averaged(load_tile(grad_output, place, tile, maps, PLANAR), down, across)
+    part = parts + place.channel_block.to(tl.int64) * 2 * count + offset_index(place)
+    tl.store(part, _over_channels(gradient * by_x) * frame[0], place.real)
+    tl.store(part + rows * columns, _over_channels(gradient * by_y) * frame[1], place.real)
 
 
 @triton.jit
@@ -149,25 +200,24 @@ def _averaged(total: tl.tensor, down: Axis, across: Axis) -> tl.tensor:
 
 
 @triton.jit
-def _read_turn(tile: Tile) -> tl.tuple:
-    entries = tile.entries
-    return read(entries, EXTRA), read(entries, EXTRA + 1), read(entries, EXTRA + 2), read(entries, EXTRA + 3)
-
-
-@triton.jit
-def _turned_taps(v: tl.tensor, u: tl.tensor, wanted: tl.tensor, turn: tl.tuple, maps: Maps) -> tl.tuple:
-    centre_y, centre_x, cos, sin = turn
+def _turned_taps(v: tl.tensor, u: tl.tensor, wanted: tl.tensor, frame: tl.tuple, maps: Maps) -> tl.tuple:
+    centre_y, centre_x, cos, sin = frame
     y, x = v * cos - u * sin + centre_y, v * sin + u * cos + centre_x
     return taps_at(y, wanted, maps.height), taps_at(x, wanted, maps.width)
 
 
 @triton.jit
 def _sum(
-    total: tl.tensor, input: tl.tensor, down: Axis, across: Axis, tile: Tile, maps: Maps, TURNED: tl.constexpr
+    total: tl.tensor,
+    input: tl.tensor,
+    down: Axis,
+    across: Axis,
+    frame: tl.tuple,
+    tile: Tile,
+    maps: Maps,
+    TURNED: tl.constexpr,
 ) -> tl.tensor:
     rows, columns = most_steps(down.count, across.count)
-    if TURNED:
-        turn = _read_turn(tile)
     row = 0
     while row < rows:
         v = _position(down, row)
@@ -177,7 +227,7 @@ def _sum(
         while column < columns:
             u = _position(across, column)
             if TURNED:
-                y, x = _turned_taps(v, u, (row < down.count) & (column < across.count), turn, maps)
+                y, x = _turned_taps(v, u, (row < down.count) & (column < across.count), frame, maps)
             else:
                 x = taps_at(u, column < across.count, maps.width)
             total = add_sample(total, input, y, x, tile, maps)
@@ -238,10 +288,16 @@ def _slopes(zeros: tl.tensor, input: tl.tensor, down: Axis, across: Axis, tile: 
 
 
 @triton.jit
-def _spread_upright(
-    sums: tl.tuple, gradient: tl.tensor, down: Axis, across: Axis, tile: Tile, maps: Maps
-) -> None:
-    """Add to each pixel of a bin once. Adaptive samples share most pixels, and atomics bound the speed."""
+def _each_pixel_once(
+    values: tl.tensor,
+    memory: tl.tuple,
+    down: Axis,
+    across: Axis,
+    tile: Tile,
+    maps: Maps,
+    SPREAD: tl.constexpr,
+) -> tl.tensor:
+    """Add an upright bin's pixels to `values` from `(input,)`, or spread `values` into the three sums."""
     rows, columns = most_steps(down.count, across.count)
     nothing = tl.full(down.start.shape, 0.0, down.start.dtype)
     first_x = taps_at(_position(across, 0), across.count > 0, maps.width)
@@ -251,32 +307,35 @@ def _spread_upright(
     while row < rows:
         row += 1
         next_y = taps_at(_position(down, row), row < down.count, maps.height)
-        y_weights, carried_y = merged_weights(y, next_y, carried_y)
+        y_weights, y_due, carried_y = merged_weights(y, next_y, carried_y)
         x = first_x
         carried_x = nothing, nothing
         column = 0
         while column < columns:
             column += 1
             next_x = taps_at(_position(across, column), column < across.count, maps.width)
-            x_weights, carried_x = merged_weights(x, next_x, carried_x)
-            spread(sums, gradient, y, x, y_weights, x_weights, tile, maps)
+            x_weights, x_due, carried_x = merged_weights(x, next_x, carried_x)
+            if SPREAD:
+                spread(memory, values, y, x, y_weights, x_weights, tile, maps)
+            else:
+                values = add_due(values, memory[0], y, x, (y_weights, x_weights), (y_due, x_due), tile, maps)
             x = next_x
         y = next_y
+    return values
 
 
 @triton.jit
 def _spread_turned(
-    sums: tl.tuple, gradient: tl.tensor, down: Axis, across: Axis, tile: Tile, maps: Maps
+    sums: tl.tuple, gradient: tl.tensor, down: Axis, across: Axis, frame: tl.tuple, tile: Tile, maps: Maps
 ) -> None:
     rows, columns = most_steps(down.count, across.count)
-    turn = _read_turn(tile)
     row = 0
     while row < rows:
         v = _position(down, row)
         column = 0
         while column < columns:
             wanted = (row < down.count) & (column < across.count)
-            y, x = _turned_taps(v, _position(across, column), wanted, turn, maps)
+            y, x = _turned_taps(v, _position(across, column), wanted, frame, maps)
             spread(sums, gradient, y, x, tap_weights(y), tap_weights(x), tile, maps)
             column += 1
         row += 1

@@ -57,13 +57,37 @@ def tap_weights(taps: Taps) -> tl.tuple:
 
 @triton.jit
 def merged_weights(taps: Taps, following: Taps, carried: tl.tuple) -> tl.tuple:
-    """Return the weights to add now, and those to carry on to a next sample that has the same pixels."""
+    """Return the weights to use now, which of them are due, and those to carry on to the next sample.
+
+    A pixel's weight is carried as long as the next sample has that pixel too.
+    """
     low, high = tap_weights(taps)
     low, high = low + carried[0], high + carried[1]
     same = following.inside & (following.low == taps.low)
     adjacent = following.inside & (following.low == taps.high)
-    now = tl.where(same, 0.0, low), tl.where(same | adjacent, 0.0, high)
-    return now, (tl.where(same, low, tl.where(adjacent, high, 0.0)), tl.where(same, high, 0.0))
+    due = taps.inside & ~same, taps.inside & ~(same | adjacent)
+    now = tl.where(due[0], low, 0.0), tl.where(due[1], high, 0.0)
+    return now, due, (tl.where(same, low, tl.where(adjacent, high, 0.0)), tl.where(same, high, 0.0))
+
+
+@triton.jit
+def add_due(
+    total: tl.tensor,
+    input: tl.tensor,
+    y: Taps,
+    x: Taps,
+    weights: tl.tuple,
+    due: tl.tuple,
+    tile: Tile,
+    maps: Maps,
+) -> tl.tensor:
+    """Add those of the four pixels that are due. `weights` and `due` are merged ones, of y and of x."""
+    for row in tl.static_range(2):
+        for column in tl.static_range(2):
+            at = tile.origin + pixel_offset(y.high if row else y.low, x.high if column else x.low, maps)
+            value = load_widened(input + at, tile.mask & (due[0][row] & due[1][column]))
+            total = tl.fma(value, (weights[0][row] * weights[1][column]).to(total.dtype), total)
+    return total
 
 
 @triton.jit

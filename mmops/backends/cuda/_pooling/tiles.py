@@ -1,111 +1,186 @@
 """How the pooling kernels divide their work: a program has a tile of bins by channels.
 
-Threads lie along the channels of NHWC maps. All tiles of one block of channels run before the next block,
-whose slice of the maps then has the L2 cache to itself. Offsets are 64-bit wherever channels enter them,
-which costs one widening multiply.
+Threads lie along the channels of NHWC maps. Planar maps, which are NCHW, are transposed to that, unless
+the RoIs are too few to pay for it: then threads lie along the bins. All tiles of one block of channels run
+before the next block, whose slice of the maps then has the L2 cache to itself. Offsets are 64-bit wherever
+channels enter them, which costs one widening multiply.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmops.backends.cuda._pooling.bins import Entries, bin_count, read
+from mmops import Kernel
+from mmops.backends.cuda import backend
 from mmops.backends.cuda._runtime.arithmetic import load_widened
-from mmops.backends.cuda._runtime.launch import NO_SPILLS, Launcher, block_for, blocks
+from mmops.backends.cuda._runtime.launch import FLOATS, NO_SPILLS, Launcher, block_for, blocks
 from mmops.backends.cuda._runtime.sums import Sums, largest
-from mmops.backends.cuda._runtime.transpose import channels_last, in_format_of
+from mmops.backends.cuda._runtime.tile_sizes import TILE_SIZES, TileSize
+from mmops.backends.cuda._runtime.transpose import BOTH_FORMATS, channels_last, in_format_of, planar
+
+_MOST_INDICES = 2**31 - 2**16
+_LONGEST_SIDE = 2**24  # Beyond it, float32 has no number for some pixels.
+
+# Estimates, from counts of cache lines. An RoI costs as much more in planar maps as transposing so many
+# pixels does, besides one for each bin; and a launch costs as much as transposing so many elements.
+PIXELS_PER_ROI, PIXELS_PER_ROI_BACKWARD = 192, 576
+ELEMENTS_PER_LAUNCH = 2**20
 
 
-def gathering_tile(channels: int) -> tuple[int, int]:
-    """Return the tile that gives each thread of four warps two loads for each pixel.
+def pooling_kernel(op: str, tensors: int = 2) -> Callable[[Callable[..., Tensor]], Kernel]:
+    """Register a kernel that takes so many tensors, maps and RoIs first, and then the output size."""
 
-    Triton loads four channels at once where their number is a multiple of 16.
+    def too_large(*args: Tensor) -> str | None:
+        (images, _, height, width), (rows, columns) = args[0].shape, args[tensors]
+        if height > _LONGEST_SIDE or width > _LONGEST_SIDE:
+            return f"takes maps of at most {_LONGEST_SIDE} pixels a side, got {height}x{width}"
+        if (most := max(images * height * width, args[1].shape[0] * rows * columns)) > _MOST_INDICES:
+            return f"takes at most {_MOST_INDICES} pixels or bins for each channel, got {most}"
+        return None
+
+    return backend.kernel(op, dtypes=FLOATS, memory_format=BOTH_FORMATS, unsupported=too_large)
+
+
+class Pooling:
+    """The launches of one call.
+
+    Its kernels take the RoIs, the count of bins, the output size, N, C, H, W, the tile's bins and channels,
+    whether the maps are planar, and then arguments of their own.
     """
-    width = block_for(channels, 64, 16)
-    return (1024 if channels % 16 == 0 else 256) // width, width
 
+    def __init__(
+        self, input: Tensor, rois: Tensor, output_size: Sequence[int], backward: bool = False
+    ) -> None:
+        self.input, self.rois = input, rois
+        self.shape = images, channels, height, width = input.shape
+        self.rows, self.columns = output_size
+        self.count = rois.shape[0] * self.rows * self.columns
+        # The gradient of halves is summed in float32, and the pass that rounds it can transpose for free.
+        saved = 0 if backward and input.itemsize == 2 else images * height * width
+        spent = (PIXELS_PER_ROI_BACKWARD if backward else PIXELS_PER_ROI) * rois.shape[0] + self.count
+        self.planar = input.is_contiguous() and (spent - saved) * channels <= ELEMENTS_PER_LAUNCH
 
-def launch(
-    launcher: Launcher, tile: tuple[int, int], input: Tensor, table: Tensor, *args: Any, **options: Any
-) -> None:
-    """Launch a kernel that takes the table, its count of bins, C, H, W, the tile's shape, and `args`."""
-    count = bin_count(table)
-    programs = blocks(count, tile[0]) * blocks(input.shape[1], tile[1])
-    launcher[programs](table, count, *input.shape[1:], *tile, *args, **options, **NO_SPILLS)
+    def arranged(self, maps: Tensor) -> Tensor:
+        """Return maps, or a gradient of the result, in the format that the kernels read."""
+        return planar(maps) if self.planar else channels_last(maps)
 
+    def gathering_tile(self) -> TileSize:
+        if self.planar:
+            return TILE_SIZES["pool_planar"]
+        bins, widest, warps = TILE_SIZES["pool"]
+        width = block_for(self.shape[1], widest, 16)
+        # Triton loads four channels at once only where their number is a multiple of 16.
+        return TileSize(blocks(bins * widest, width * (4 if self.shape[1] % 16 else 1)), width, warps)
 
-def gather(launcher: Launcher, input: Tensor, table: Tensor, *options: Any) -> Tensor:
-    """Return what a forward kernel pools, in the memory format of `input`."""
-    _, rois, rows, columns = table.shape
-    planar = input.is_contiguous()
-    output = torch.empty(
-        (rois, input.shape[1], rows, columns),
-        dtype=input.dtype,
-        device=input.device,
-        memory_format=torch.contiguous_format if planar else torch.channels_last,
-    )
-    tile = gathering_tile(input.shape[1])
-    launch(launcher, tile, input, table, channels_last(input), output, rows * columns, planar, *options)
-    return output
+    def _scattering_tile(self) -> TileSize:
+        """A wide tile is few warps', so that a thread has several channels of a bin."""
+        if self.planar:
+            return TILE_SIZES["pool_planar_backward"]
+        bins, widest, warps = TILE_SIZES["pool_backward"]
+        width = block_for(self.shape[1], widest, 16)
+        return TileSize(blocks(bins * widest, width), width, min(blocks(warps * widest, width), 4))
 
+    def launch(self, launcher: Launcher, tile: TileSize, *args: object) -> None:
+        bins, channels, warps = tile
+        sizes = (self.count, self.rows, self.columns, *self.shape, bins, channels, self.planar)
+        programs = blocks(self.count, bins) * blocks(self.shape[1], channels)
+        launcher[programs](self.rois, *sizes, *args, num_warps=warps, **NO_SPILLS)
 
-def scatter(
-    launcher: Launcher, grad_output: Tensor, input: Tensor, table: Tensor, exact: bool, *options: Any
-) -> Tensor:
-    """Return the maps' gradient from a backward kernel, which must annotate `channels` as `tl.int32`.
+    def gather(self, launcher: Launcher, *options: object) -> Tensor:
+        """Return what a forward kernel pools, in the memory format of the maps."""
+        input, shape = self.input, (self.rois.shape[0], self.shape[1], self.rows, self.columns)
+        if planar_output := self.planar or input.is_contiguous():
+            output = input.new_empty(shape)
+        else:
+            output = torch.empty(
+                shape, dtype=input.dtype, device=input.device, memory_format=torch.channels_last
+            )
+        maps = input if self.planar else channels_last(input)
+        self.launch(launcher, self.gathering_tile(), maps, output, planar_output, *options)
+        return output
 
-    That keeps Triton from giving a thread neighbouring channels: before sm_90 an atomic has one value,
-    and a warp's would then be strided. A wide tile is one warp's, so that a thread has several channels
-    of a bin all the same.
-    """
-    images, channels, height, width = input.shape
-    # A bin adds no more than its own gradient to a pixel.
-    bound = largest(grad_output) * bin_count(table) if exact else None
-    sums = Sums((images, height, width, channels), input, bound)
-    block = block_for(channels, 128, 16)
-    tensors = (channels_last(grad_output), *sums.tensors)
-    launch(launcher, (256 // block, block), input, table, *tensors, *options, num_warps=min(128 // block, 4))
-    return in_format_of(input, sums.total())
+    def scatter(self, launcher: Launcher, grad_output: Tensor, exact: bool, *options: object) -> Tensor:
+        """Return the maps' gradient from a backward kernel, which must annotate `channels` as `tl.int32`.
 
-
-class Tile(NamedTuple):
-    """`origin` has the offsets of the channels in the first pixel of each bin's image."""
-
-    bin: tl.tensor
-    entries: Entries
-    valid: tl.tensor
-    channel: tl.tensor
-    mask: tl.tensor
-    origin: tl.tensor
+        That keeps Triton from giving a thread neighbouring channels: before sm_90 an atomic has one value,
+        and a warp's would then be strided.
+        """
+        input, (images, channels, height, width) = self.input, self.shape
+        # A bin adds no more than its own gradient to a pixel.
+        bound = largest(grad_output) * self.count if exact else None
+        sums = Sums(self.shape if self.planar else (images, height, width, channels), input, bound)
+        self.launch(launcher, self._scattering_tile(), self.arranged(grad_output), *sums.tensors, *options)
+        return sums.total().to(input.dtype) if self.planar else in_format_of(input, sums.total())
 
 
 class Maps(NamedTuple):
     channels: tl.tensor
     height: tl.tensor
     width: tl.tensor
+    pixel_stride: tl.tensor
+
+
+class Place(NamedTuple):
+    """Which bins a program has. `number` runs through all RoIs, and is `real` below their count of bins."""
+
+    number: tl.tensor
+    real: tl.tensor
+    roi: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+    rows: tl.tensor
+    columns: tl.tensor
+    channel_block: tl.tensor
+
+
+class Tile(NamedTuple):
+    """A bin that is not `valid` is NaN. `origin` has the channels' offsets in its image's first pixel."""
+
+    valid: tl.tensor
+    channel: tl.tensor
+    mask: tl.tensor
+    origin: tl.tensor
+
+
+@triton.jit
+def maps_of(channels: tl.tensor, height: tl.int32, width: tl.int32, PLANAR: tl.constexpr) -> Maps:
+    return Maps(tl.cast(channels, tl.int32), height, width, tl.cast(1 if PLANAR else channels, tl.int32))
+
+
+@triton.jit
+def own_bins(count: tl.int32, rows: tl.int32, columns: tl.int32, BINS: tl.constexpr) -> Place:
+    tiles = (count + BINS - 1) // BINS
+    number = tl.program_id(0) % tiles * BINS + tl.arange(0, BINS)[None, :, None]
+    roi, row, column = (number // columns // rows).to(tl.int64), number // columns % rows, number % columns
+    return Place(number, number < count, roi, row, column, rows, columns, tl.program_id(0) // tiles)
+
+
+@triton.jit
+def image_of(index: tl.tensor, images: tl.int32, finite: tl.tensor) -> tl.tensor:
+    """Return a batch index as an integer, or -1 for a bin that can't be pooled, and must get no samples."""
+    number = tl.where((index >= 0) & (index < 2147483648.0), index, -1.0).to(tl.int32)
+    return tl.where(finite & (number < images), number, -1)
 
 
 @triton.jit
 def own_tile(
-    table: tl.tensor, count: tl.int32, maps: Maps, BINS: tl.constexpr, CHANNELS: tl.constexpr
+    place: Place, image: tl.tensor, maps: Maps, CHANNELS: tl.constexpr, PLANAR: tl.constexpr
 ) -> Tile:
-    """The tile's axes are runs of 32 channels, bins, and the channels of a run.
+    """The tile's axes are runs of channels, bins, and the channels of a run: 32, or in planar maps 1.
 
     Triton deals out threads from the last axis, so a thread has the same bin in every run, and works out
     its samples once for all of them.
     """
-    tiles = (count + BINS - 1) // BINS
-    bin = tl.program_id(0) % tiles * BINS + tl.arange(0, BINS)[None, :, None]
-    RUN: tl.constexpr = min(CHANNELS, 32)
+    RUN: tl.constexpr = 1 if PLANAR else CHANNELS if CHANNELS < 32 else 32
     channel = tl.arange(0, CHANNELS // RUN)[:, None, None] * RUN + tl.arange(0, RUN)[None, None, :]
-    channel += tl.program_id(0) // tiles * CHANNELS
-    entries = Entries(table + bin, bin < count, count.to(tl.int64))
-    image = read(entries, 0).to(tl.int32)
-    origin = (image * maps.height * maps.width).to(tl.int64) * maps.channels + channel
-    return Tile(bin, entries, image >= 0, channel, entries.real & (channel < maps.channels), origin)
+    channel += place.channel_block * CHANNELS
+    origin = (image * maps.height * maps.width).to(tl.int64) * maps.channels
+    origin += channel.to(tl.int64) * (maps.height * maps.width if PLANAR else 1)
+    return Tile(image >= 0, channel, place.real & (channel < maps.channels), origin)
 
 
 @triton.jit
@@ -116,7 +191,7 @@ def most_steps(down: tl.tensor, across: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def pixel_offset(row: tl.tensor, column: tl.tensor, maps: Maps) -> tl.tensor:
-    return (row * maps.width + column).to(tl.int64) * maps.channels
+    return (row * maps.width + column).to(tl.int64) * maps.pixel_stride
 
 
 @triton.jit
@@ -126,22 +201,30 @@ def beats(value: tl.tensor, best: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_tile(
-    output: tl.tensor, values: tl.tensor, tile: Tile, maps: Maps, per_roi: tl.int32, PLANAR: tl.constexpr
-) -> None:
-    values = tl.where(tile.valid, values, float("nan")).to(output.dtype.element_ty)
+def _result_offset(place: Place, tile: Tile, maps: Maps, PLANAR: tl.constexpr) -> tl.tensor:
     if PLANAR:
-        at = (
-            (tile.bin // per_roi).to(tl.int64) * maps.channels + tile.channel
-        ) * per_roi + tile.bin % per_roi
-        # Transposed, so that neighbouring threads have neighbouring bins.
-        tl.store(output + at.permute(0, 2, 1), values.permute(0, 2, 1), tile.mask.permute(0, 2, 1))
+        plane = place.roi * maps.channels + tile.channel
+        at = plane * (place.rows * place.columns) + (place.row * place.columns + place.column)
     else:
-        tl.store(output + tile.bin.to(tl.int64) * maps.channels + tile.channel, values, tile.mask)
+        at = place.number.to(tl.int64) * maps.channels + tile.channel
+    return at
 
 
 @triton.jit
-def load_tile(grad_output: tl.tensor, tile: Tile, maps: Maps) -> tl.tensor:
-    """Load an NHWC gradient. That of a bin which is NaN for its coordinates is left out."""
-    at = tile.bin.to(tl.int64) * maps.channels + tile.channel
-    return load_widened(grad_output + at, tile.mask & tile.valid)
+def store_tile(
+    output: tl.tensor, values: tl.tensor, place: Place, tile: Tile, maps: Maps, PLANAR: tl.constexpr
+) -> None:
+    values = tl.where(tile.valid, values, float("nan")).to(output.dtype.element_ty)
+    at = _result_offset(place, tile, maps, PLANAR)
+    if PLANAR and values.shape[2] > 1:  # Transposed, so that neighbouring threads have neighbouring bins.
+        tl.store(output + at.permute(0, 2, 1), values.permute(0, 2, 1), tile.mask.permute(0, 2, 1))
+    else:
+        tl.store(output + at, values, tile.mask)
+
+
+@triton.jit
+def load_tile(
+    grad_output: tl.tensor, place: Place, tile: Tile, maps: Maps, PLANAR: tl.constexpr
+) -> tl.tensor:
+    """Load the result's gradient. That of a bin which is NaN for its coordinates is left out."""
+    return load_widened(grad_output + _result_offset(place, tile, maps, PLANAR), tile.mask & tile.valid)

@@ -51,12 +51,16 @@ def largest(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0, 0, 0).abs_().amax().double()
 
 
-def fast_and_exact(forward: Kernel) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def fast_and_exact(
+    forward: Kernel, *, stand_ins: bool = False
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Register a backward twice: with the keyword `exact` False, and True for deterministic mode."""
 
     def register(backward: Callable[..., Any]) -> Callable[..., Any]:
         for exact in (False, True):
-            forward.backward(deterministic=exact)(functools.partial(backward, exact=exact))
+            forward.backward(deterministic=exact, stand_ins=stand_ins)(
+                functools.partial(backward, exact=exact)
+            )
         return backward
 
     return register

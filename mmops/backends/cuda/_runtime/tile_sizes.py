@@ -19,6 +19,18 @@ TILE_SIZES = {
     # Images and maps
     "convert_color": TileSize(1024, 1, 4),  # Pixels.
     "transpose": TileSize(64, 64, 8),  # Of a matrix.
+    "carafe": TileSize(32, 64, 8),  # Source pixels, channels.
+    "carafe_planar": TileSize(128, 8, 4),  # Source pixels, channels.
+    "carafe_features_backward": TileSize(128, 16, 4),  # Source pixels, channels.
+    "carafe_masks_backward": TileSize(128, 8, 4),  # Source pixels, taps.
+    "deform_conv": TileSize(16, 64, 4),  # Samples, channels.
+    "deform_conv_backward": TileSize(8, 64, 4),  # Samples, channels.
+    "deform_attn": TileSize(4, 128, 4),  # Queries, channels.
+    "deform_attn_backward": TileSize(4, 128, 4),  # Queries, channels.
+    "pool": TileSize(16, 64, 4),  # Bins, channels.
+    "pool_backward": TileSize(2, 128, 1),  # Bins, channels.
+    "pool_planar": TileSize(128, 8, 4),  # Bins, channels.
+    "pool_planar_backward": TileSize(128, 8, 4),  # Bins, channels.
     # Point clouds: neighbours and groups
     "furthest_in_registers": TileSize(4096, 1, 16),  # Points; a larger cloud is streamed.
     "furthest_streamed": TileSize(2048, 1, 16),  # Points.
@@ -38,6 +50,15 @@ TILE_SIZES = {
     "scan_box": TileSize(1024, 1, 8),  # Points that are tried against one box.
     "roipoint_gather": TileSize(32, 32, 4),  # Sampled points and channels.
     # Boxes
+    "bbox_overlaps": TileSize(16, 64, 4),  # First boxes, second boxes.
+    "box_iou_quadri": TileSize(4, 32, 4),  # First boxes, second boxes.
+    "box_iou_rotated": TileSize(8, 32, 4),  # First boxes, second boxes.
+    "aligned_overlaps": TileSize(128, 1, 4),  # Pairs.
+    "prepare_boxes": TileSize(128, 1, 4),  # Boxes.
+    "nms": TileSize(8, 1, 2),  # Earlier boxes, each against a word of 64 later ones.
+    "nms_quadri": TileSize(2, 1, 4),  # Earlier boxes.
+    "nms_rotated": TileSize(2, 1, 2),  # Earlier boxes.
+    "nms_sweep": TileSize(64, 1, 8),  # Words in a panel.
     "diff_iou_rotated_backward": TileSize(128, 1, 4),  # Pairs.
     # Sparse convolution
     "sparse_convolution": TileSize(64, 64, 4),  # Output sites and channels.

@@ -1,6 +1,6 @@
 """Moving between NCHW and NHWC memory.
 
-Kernels read NHWC, where a pixel's channels are one coalesced load. Torch's copy between the two is
+Most kernels read NHWC, where a pixel's channels are one coalesced load. Torch's copy between the two is
 strided on one side; this one turns tiles in shared memory, and can cast on the way.
 """
 
@@ -23,6 +23,16 @@ def channels_last(maps: Tensor) -> Tensor:
     return result
 
 
+def planar(maps: Tensor) -> Tensor:
+    """Return contiguous or channels_last `maps` as contiguous, copying only if they are not."""
+    if maps.is_contiguous():
+        return maps
+    images, channels, height, width = maps.shape
+    result = maps.new_empty((images, channels, height, width))
+    _transpose(maps, result, height * width, channels)
+    return result
+
+
 def in_format_of(like: Tensor, pixels: Tensor) -> Tensor:
     """Return contiguous `(N, H, W, C)` values as `(N, C, H, W)`, in the dtype and format of `like`."""
     if like.is_contiguous(memory_format=torch.channels_last):
@@ -34,7 +44,7 @@ def in_format_of(like: Tensor, pixels: Tensor) -> Tensor:
 
 def _transpose(source: Tensor, target: Tensor, rows: int, columns: int) -> None:
     tile = TILE_SIZES["transpose"]
-    programs = len(source) * blocks(rows, tile.rows) * blocks(columns, tile.columns)
+    programs = source.shape[0] * blocks(rows, tile.rows) * blocks(columns, tile.columns)
     _transpose_matrices[programs](
         source, target, rows, columns, tile.rows, tile.columns, num_warps=tile.warps
     )
