@@ -1,13 +1,16 @@
 """The operators, under mmcv's names and in its submodules."""
 
+from mmops.ops.active_rotated_filter import active_rotated_filter
 from mmops.ops.assign_score_withk import assign_score_withk
 from mmops.ops.ball_query import ball_query
 from mmops.ops.bbox import bbox_overlaps
+from mmops.ops.bias_act import bias_act
 from mmops.ops.box_iou_quadri import box_iou_quadri
 from mmops.ops.box_iou_rotated import box_iou_rotated
 from mmops.ops.carafe import CARAFE, CARAFENaive, CARAFEPack, carafe, carafe_naive
 from mmops.ops.cc_attention import CrissCrossAttention
 from mmops.ops.chamfer_distance import chamfer_distance
+from mmops.ops.conv2d_gradfix import conv2d, conv_transpose2d
 from mmops.ops.convert_color import convert_color
 from mmops.ops.corner_pool import CornerPool
 from mmops.ops.deform_conv import DeformConv2d, DeformConv2dPack, deform_conv2d
@@ -21,6 +24,7 @@ from mmops.ops.diff_iou_rotated import diff_iou_rotated_2d, diff_iou_rotated_3d
 from mmops.ops.flip import flip
 from mmops.ops.focal_loss import SigmoidFocalLoss, SoftmaxFocalLoss, sigmoid_focal_loss, softmax_focal_loss
 from mmops.ops.furthest_point_sample import furthest_point_sample, furthest_point_sample_with_dist
+from mmops.ops.fused_bias_leakyrelu import FusedBiasLeakyReLU, fused_bias_leakyrelu
 from mmops.ops.gather_points import gather_points
 from mmops.ops.group_points import GroupAll, QueryAndGroup, grouping_operation
 from mmops.ops.iou3d import (
@@ -81,6 +85,7 @@ from mmops.ops.ssd_random_crop import ssd_random_crop
 from mmops.ops.sync_bn import SyncBatchNorm
 from mmops.ops.three_interpolate import three_interpolate
 from mmops.ops.three_nn import three_nn
+from mmops.ops.tin_shift import TINShift, tin_shift
 from mmops.ops.transpose import transpose
 from mmops.ops.voxelize import Voxelization, voxelization
 
@@ -97,6 +102,7 @@ __all__ = [
     "DeformRoIPool",
     "DeformRoIPoolPack",
     "DynamicScatter",
+    "FusedBiasLeakyReLU",
     "GlobalPoolingCell",
     "GroupAll",
     "MaskedConv2d",
@@ -132,11 +138,14 @@ __all__ = [
     "SubMConv3d",
     "SumCell",
     "SyncBatchNorm",
+    "TINShift",
     "Voxelization",
+    "active_rotated_filter",
     "assign_score_withk",
     "ball_query",
     "batched_nms",
     "bbox_overlaps",
+    "bias_act",
     "box_iou_quadri",
     "box_iou_rotated",
     "boxes_iou3d",
@@ -145,6 +154,8 @@ __all__ = [
     "carafe",
     "carafe_naive",
     "chamfer_distance",
+    "conv2d",
+    "conv_transpose2d",
     "convert_color",
     "deform_conv2d",
     "deform_roi_pool",
@@ -154,6 +165,7 @@ __all__ = [
     "flip",
     "furthest_point_sample",
     "furthest_point_sample_with_dist",
+    "fused_bias_leakyrelu",
     "gather_points",
     "grouping_operation",
     "knn",
@@ -188,6 +200,7 @@ __all__ = [
     "ssd_random_crop",
     "three_interpolate",
     "three_nn",
+    "tin_shift",
     "transpose",
     "voxelization",
 ]

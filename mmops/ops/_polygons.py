@@ -28,5 +28,11 @@ def overlap_op(name: str, columns: int, *more_options: str) -> TensorOp:
     )
 
 
+def without_score(boxes: Any, columns: int) -> Any:
+    """Detections carry their score in one more column, and MMRotate's mAP passes them whole."""
+    has_score = isinstance(boxes, Tensor) and boxes.dim() == 2 and boxes.shape[1] == columns + 1
+    return boxes[:, :columns] if has_score else boxes
+
+
 def overlap_options(mode: Any, aligned: Any, *_: Any) -> tuple[str, bool]:
     return as_choice("mode", mode, ("iou", "iof")), as_bool("aligned", aligned)

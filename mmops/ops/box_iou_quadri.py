@@ -21,11 +21,12 @@ def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned:
 
     Args:
         bboxes1: `(N, 8)`: x1, y1, ..., x4, y4.
-        bboxes2: `(M, 8)`.
+        bboxes2: `(M, 8)`. In either, a ninth column, such as a score, is ignored.
         mode: "iou" divides the shared area by the union, "iof" by the area of the box from `bboxes1`.
         aligned: Compare each box only with the one in the same row.
 
     Returns:
         `(N, M)`, or `(N,)` if aligned, in the dtype of `bboxes1`. It has no gradient.
     """
+    bboxes1, bboxes2 = _polygons.without_score(bboxes1, 8), _polygons.without_score(bboxes2, 8)
     return _op(bboxes1, bboxes2, *_polygons.overlap_options(mode, aligned))

@@ -21,7 +21,7 @@ def box_iou_rotated(
     A box whose `w * h` is not positive overlaps nothing. One with a NaN or an infinity gives NaN.
 
     Args:
-        bboxes1: `(N, 5)`: cx, cy, w, h, radians.
+        bboxes1: `(N, 5)`: cx, cy, w, h, radians. A sixth column, such as a score, is ignored.
         bboxes2: `(M, 5)`.
         mode: "iou" divides the shared area by the union, "iof" by the area of the box from `bboxes1`.
         aligned: Compare each box only with the one in the same row.
@@ -30,4 +30,5 @@ def box_iou_rotated(
     Returns:
         `(N, M)`, or `(N,)` if aligned, in the dtype of `bboxes1`. For a gradient, see `diff_iou_rotated_2d`.
     """
+    bboxes1, bboxes2 = _polygons.without_score(bboxes1, 5), _polygons.without_score(bboxes2, 5)
     return _op(bboxes1, bboxes2, *_polygons.overlap_options(mode, aligned), as_bool("clockwise", clockwise))

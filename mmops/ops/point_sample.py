@@ -11,9 +11,19 @@ from torch import Tensor, nn
 
 from mmops.layout._functions import takes_layouts
 from mmops.ops import _rois
-from mmops.ops._checks import as_bool, as_pair, check_tensor
+from mmops.ops._checks import as_bool, as_int, as_pair, check_tensor
 
-__all__ = ["SimpleRoIAlign", "point_sample", "rel_roi_point_to_rel_img_point"]
+__all__ = [
+    "SimpleRoIAlign",
+    "abs_img_point_to_rel_img_point",
+    "bilinear_grid_sample",
+    "denormalize",
+    "generate_grid",
+    "normalize",
+    "point_sample",
+    "rel_roi_point_to_abs_img_point",
+    "rel_roi_point_to_rel_img_point",
+]
 
 
 @takes_layouts("NC...", input="NCHW", points="N...")
@@ -34,16 +44,73 @@ def point_sample(input: Tensor, points: Tensor, align_corners: bool = False, **k
     check_tensor(
         "points", points, (input.shape[0], *(("rows", "columns") if is_grid else ("P",)), 2), beside=input
     )
-    dtype = _wide_dtype(input, points)
-    grid = (points if is_grid else points.unsqueeze(2)).to(dtype)
+    grid = denormalize((points if is_grid else points.unsqueeze(2)).to(_wide_dtype(input, points)))
+    samples = _sample(input, grid, align_corners, **kwargs)
+    return samples if is_grid else samples.squeeze(3)
+
+
+@takes_layouts("NCHW", im="NCHW", grid="NHW?")
+def bilinear_grid_sample(im: Tensor, grid: Tensor, align_corners: bool = False) -> Tensor:
+    """Sample `(N, C, H, W)` maps at a `(N, rows, columns, 2)` grid on which -1..1 spans the map.
+
+    It is `torch.nn.functional.grid_sample` with zeros outside, and NaN for a point that is not finite.
+    """
+    check_tensor("im", im, ("N", "C", "H", "W"))
+    check_tensor("grid", grid, (im.shape[0], "rows", "columns", 2), beside=im)
+    return _sample(im, grid.to(_wide_dtype(im, grid)), align_corners)
+
+
+def _sample(input: Tensor, grid: Tensor, align_corners: bool, **kwargs: Any) -> Tensor:
     # What grid_sample makes of NaN depends on the device and the mode. So it gets a point outside the map
     # instead, and the NaN is added to its result.
     zero_or_nan = torch.add(*grid.detach().unbind(3)).mul_(0)
-    grid = (grid * 2).sub_(1).nan_to_num_(-3, -3, -3)
-    align_corners = as_bool("align_corners", align_corners)
-    samples = F.grid_sample(input.to(dtype), grid, align_corners=align_corners, **kwargs)
-    samples = samples.add_(zero_or_nan.unsqueeze(1)).to(input.dtype)
-    return samples if is_grid else samples.squeeze(3)
+    grid, align_corners = grid.nan_to_num(-3, -3, -3), as_bool("align_corners", align_corners)
+    samples = F.grid_sample(input.to(grid.dtype), grid, align_corners=align_corners, **kwargs)
+    return samples.add_(zero_or_nan.unsqueeze(1)).to(input.dtype)
+
+
+def normalize(grid: Tensor) -> Tensor:
+    """Take coordinates from -1..1 to 0..1."""
+    return (grid + 1) / 2
+
+
+def denormalize(grid: Tensor) -> Tensor:
+    """Take coordinates from 0..1 to -1..1."""
+    return grid * 2.0 - 1
+
+
+def generate_grid(num_grid: int, size: Sequence[int], device: torch.device | str | None) -> Tensor:
+    """Return `(num_grid, h * w, 2)`: x and y in 0..1 of each cell's centre in an `(h, w)` grid, by rows."""
+    y, x = ((torch.arange(side, device=device) + 0.5) / side for side in as_pair("size", size, 1))
+    centres = torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=2).flatten(0, 1)
+    return centres.expand(as_int("num_grid", num_grid, 0), -1, -1)
+
+
+@takes_layouts("???", rel_roi_points="???")
+def rel_roi_point_to_abs_img_point(rois: Tensor, rel_roi_points: Tensor) -> Tensor:
+    """Take `(K, P, 2)` points where 0..1 spans their RoI to pixels, in float32 or wider and with no gradient.
+
+    `rois` is `(K, 4)` as x1, y1, x2, y2; or `(K, 5)`, with a batch index first.
+    """
+    has_index = not (isinstance(rois, Tensor) and rois.dim() == 2 and rois.shape[1] == 4)
+    check_tensor("rois", rois, ("K", 5 if has_index else 4))
+    check_tensor("rel_roi_points", rel_roi_points, (rois.shape[0], "P", 2), beside=rois)
+    boxes = rois.detach()[:, None, -4:].to(_wide_dtype(rois, rel_roi_points))
+    return boxes[..., :2] + rel_roi_points.detach() * (boxes[..., 2:] - boxes[..., :2])
+
+
+@takes_layouts("???", abs_img_points="???", img="NCHW")
+def abs_img_point_to_rel_img_point(
+    abs_img_points: Tensor, img: Sequence[int] | Tensor, spatial_scale: float = 1.0
+) -> Tensor:
+    """Scale `(K, P, 2)` pixels, and take them to where 0..1 spans `img`: a map, or its `(H, W)`."""
+    check_tensor("abs_img_points", abs_img_points, ("K", "P", 2))
+    if isinstance(img, Tensor) and img.dim() > 1:
+        check_tensor("img", img, ("N", "C", "H", "W"), dtypes=[img.dtype])
+        img = img.shape[2:]
+    height, width = as_pair("img", img, 1)
+    x, y = (abs_img_points * _rois.as_spatial_scale(spatial_scale)).unbind(2)
+    return torch.stack([x / width, y / height], dim=2)
 
 
 @takes_layouts("???", rel_roi_points="???", img="NCHW")
@@ -61,17 +128,9 @@ def rel_roi_point_to_rel_img_point(
     Returns:
         `(K, P, 2)`, in float32 or wider, ready for `point_sample`.
     """
-    has_index = not (isinstance(rois, Tensor) and rois.dim() == 2 and rois.shape[1] == 4)
-    check_tensor("rois", rois, ("K", 5 if has_index else 4))
-    check_tensor("rel_roi_points", rel_roi_points, (rois.shape[0], "P", 2), beside=rois)
-    if isinstance(img, Tensor) and img.dim() > 1:
-        check_tensor("img", img, ("N", "C", "H", "W"), dtypes=[img.dtype])
-        img = img.shape[2:]
-    height, width = as_pair("img", img, 1)
-    boxes = rois.detach()[:, None, -4:].to(_wide_dtype(rois, rel_roi_points))
-    points = boxes[..., :2] + rel_roi_points.detach() * (boxes[..., 2:] - boxes[..., :2])
-    x, y = (points * _rois.as_spatial_scale(spatial_scale)).unbind(2)
-    return torch.stack([x / width, y / height], dim=2)
+    return abs_img_point_to_rel_img_point(
+        rel_roi_point_to_abs_img_point(rois, rel_roi_points), img, spatial_scale
+    )
 
 
 class SimpleRoIAlign(nn.Module):

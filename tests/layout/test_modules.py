@@ -1,6 +1,7 @@
 """Modules and plain-torch functions take tagged input. The conformance suite covers the registered ops."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ def filled(*shape):
 
 # Each takes `MAPS`, and then these arguments.
 ON_MAPS = {
+    "FusedBiasLeakyReLU": lambda: (ops.FusedBiasLeakyReLU(MAPS.shape[1]),),
     "RoIAlign": lambda: (ops.RoIAlign(2), ROIS),
     "RoIPool": lambda: (ops.RoIPool(2), ROIS),
     "SimpleRoIAlign": lambda: (ops.SimpleRoIAlign(2, 1.0), ROIS),
@@ -75,7 +77,8 @@ def test_no_module_is_left_out():
         name for name, each in members.items() if isinstance(each, type) and issubclass(each, nn.Module)
     }
     below = {"MultiScaleDeformableAttention", "SigmoidFocalLoss", "SoftmaxFocalLoss"}
-    assert modules - ON_MAPS.keys() - {"BaseMergeCell"} == below
+    on_clouds = {name for name in modules if re.search("Point|Group|Voxel|Scatter|Sparse|SubM|3d", name)}
+    assert modules - ON_MAPS.keys() - on_clouds - {"BaseMergeCell", "TINShift"} == below
 
 
 @pytest.mark.parametrize("loss", ["SigmoidFocalLoss", "SoftmaxFocalLoss"])

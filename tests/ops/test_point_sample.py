@@ -6,6 +6,14 @@ import torch
 from torch.testing import assert_close
 
 from mmops.ops import SimpleRoIAlign, point_sample, rel_roi_point_to_rel_img_point
+from mmops.ops.point_sample import (
+    abs_img_point_to_rel_img_point,
+    bilinear_grid_sample,
+    denormalize,
+    generate_grid,
+    normalize,
+    rel_roi_point_to_abs_img_point,
+)
 
 ROIS = torch.tensor(
     [[1, 2.0, 3.0, 11.0, 9.0], [0, -5.0, -4.0, 30.0, 25.0], [1, 9.0, 8.0, 1.0, 2.0], [0, 4.0, 4.0, 4.0, 4.0]]
@@ -145,3 +153,21 @@ def test_errors_name_the_cause():
         rel_roi_point_to_rel_img_point(ROIS, torch.zeros(4, 2), (4, 4))
     with pytest.raises(ValueError, match=r"img must have shape \(N, C, H, W\), got \(3, 4, 4\)"):
         rel_roi_point_to_rel_img_point(ROIS, torch.zeros(4, 1, 2), torch.zeros(3, 4, 4))
+
+
+def test_a_grid_of_cell_centres_samples_each_pixel():
+    maps, centres = torch.randn(3, 2, 2, 4), generate_grid(3, (2, 4), "cpu")
+    assert centres[0, :2].tolist() == [[0.125, 0.25], [0.375, 0.25]]
+    assert_close(normalize(denormalize(centres)), centres)
+    assert_close(bilinear_grid_sample(maps, denormalize(centres).view(3, 2, 4, 2)), maps)
+
+
+def test_bilinear_grid_sample_has_gradients_for_both():
+    maps, grid = torch.randn(1, 2, 3, 4).double(), torch.rand(1, 2, 2, 2).double() * 2.4 - 1.2
+    assert torch.autograd.gradcheck(bilinear_grid_sample, (maps.requires_grad_(), grid.requires_grad_()))
+
+
+def test_points_go_from_their_roi_to_pixels_and_on_to_the_map():
+    pixels = rel_roi_point_to_abs_img_point(torch.tensor([[0.0, 2, 4, 6, 12]]), torch.tensor([[[0.5, 0.25]]]))
+    assert pixels.tolist() == [[[4, 6]]]
+    assert abs_img_point_to_rel_img_point(pixels, (12, 4), 0.5).tolist() == [[[0.5, 0.25]]]

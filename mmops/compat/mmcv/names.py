@@ -71,7 +71,9 @@ _OPS = {
 }
 # What is imported from the submodule alone.
 _SUBMODULE_ONLY = {
+    "active_rotated_filter": "ActiveRotatedFilterFunction",
     "carafe": "CARAFEFunction CARAFENaiveFunction",
+    "conv2d_gradfix": "no_weight_gradients",
     "deform_conv": "DeformConv2dFunction",
     "deform_roi_pool": "DeformRoIPoolFunction",
     "diff_iou_rotated": "box2corners oriented_box_intersection_2d",
@@ -100,6 +102,7 @@ _SUBMODULE_ONLY = {
         "indice_conv_backward indice_maxpool indice_maxpool_backward"
     ),
     "sparse_pool": "SparseMaxPool",
+    "tin_shift": "TINShiftFunction",
     "upfirdn2d": "downsample2d",
 }
 # What `mmcv.parallel` exports, in mmcv 1.x, the last to have it.

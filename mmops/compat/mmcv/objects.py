@@ -12,6 +12,7 @@ import mmops
 
 # mmcv's autograd Functions, less the suffix, and the function that takes the same arguments as their `apply`.
 _FUNCTIONS = {
+    "ActiveRotatedFilter": "active_rotated_filter",
     "CARAFE": "carafe",
     "CARAFENaive": "carafe_naive",
     "DeformConv2d": "deform_conv2d",
@@ -29,6 +30,7 @@ _FUNCTIONS = {
     "SparseInverseConv": "indice_inverse_conv",
     "SparseMaxPool": "indice_maxpool",
     "SubMConv": "indice_subm_conv",
+    "TINShift": "tin_shift",
 }
 
 

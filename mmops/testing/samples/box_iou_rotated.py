@@ -38,6 +38,8 @@ def rotated_samples(make: Make) -> Iterator[Sample]:
     neighbours = [[9, 4, 6, 2, 0], [9, 6, 6, 2, 0], [6, 4, 6, 2, 0], [3, 4, 3, 2, 0], [3, 4, 12, 8, 0]]
     yield _known(make, "shared sides", [box], neighbours, [[0, 0, 1 / 3, 1 / 2, 1 / 8]])
     yield _known(make, "shared sides, iof", [box], neighbours, [[0, 0, 1 / 2, 1 / 2, 1]], mode="iof")
+    scored = [[10, 10, 4, 2, 0, 0.9], [11, 10, 4, 2, 0, 0.8]]
+    yield _known(make, "boxes with a score", scored, [[10, 10, 4, 2, 0]], [[1], [0.6]])
     yield _known(make, "octagon", [[0, 0, 2, 2, 0]], [[0, 0, 2, 2, pi / 4]], [[0.5**0.5]])
     yield _known(make, "half turn by signs", [box], [[3, 4, -6, -2, 0]], [[1]])
     flat, diverged = [*_polygons.NO_AREA, box], [*_polygons.NOT_FINITE, box, _polygons.NO_AREA[0]]
@@ -68,6 +70,8 @@ def quadri_samples(make: Make) -> Iterator[Sample]:
     yield _known(make, "no area", flat, flat, [[0, 0, 0], [0, 0, 0], [0, 0, 1]], mode="iof")
     diverged = [[*square[:7], nan], [inf, *square[1:]], square]
     yield _known(make, "not finite", diverged, diverged, [[nan] * 3, [nan] * 3, [nan, nan, 1]])
+    square = [0, 0, 2, 0, 2, 2, 0, 2]
+    yield _known(make, "boxes with a score", [square], [[*square, 0.9]], [[1]])
     many = make.coordinate(_polygons.quadrilaterals(make, 570, 200), make.dtype)
     yield Sample("hundreds a side", (many[:270], many[270:]), large=True)
 
