@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import numpy as np
-from torch import Tensor
+from numpy import uintp
 
 from mmops.backends.cpu._runtime.jit import kernel
-from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._runtime.scratch import clear, indices
 
 
@@ -18,13 +18,13 @@ def by_falling_score(scores: Array) -> Array:
     return order
 
 
-def by_class(order: Array, labels: Tensor | None) -> tuple[Array, Array]:
+def by_class(order: Array, labels: Array | None) -> tuple[Array, Array]:
     """Return `order` with each class together, stably, and where each class starts in it, then its length."""
     if labels is None:
         return order, np.array([0, len(order)])
-    grouped, keys = order.copy(), flat(labels)
-    sort_by(grouped, keys)
-    keys = keys[grouped]
+    grouped = order.copy()
+    sort_by(grouped, labels)
+    keys = labels.take(grouped)
     return grouped, np.concatenate([[0], np.flatnonzero(keys[1:] != keys[:-1]) + 1, [len(order)]])
 
 
@@ -41,22 +41,27 @@ def _falling_keys(keys: Array, scores: Array, bits: Array) -> None:
 def sort_by(order: Array, keys: Array) -> None:
     """Sort `order` in place, stably, by `keys[order]` read as unsigned."""
     count, differing = len(order), 0
-    for at in range(count):
-        differing |= keys[order[at]] ^ keys[order[0]]
     width = 11 if count > 2048 else 8
-    starts, digits, spare = indices(1 << width), indices(count), indices(count)
+    # Pairs of a key and an item go to and fro between the halves of `pairs`.
+    starts, pairs, source, target = indices(1 << width), indices(4 * count), 0, 2 * count
+    for at in range(count):
+        pairs[2 * at], pairs[2 * at + 1] = keys[order[at]], order[at]
+        differing |= pairs[2 * at] ^ pairs[0]
     for shift in range(0, 64, width):
         mask = (1 << min(width, 64 - shift)) - 1
         if (differing >> shift) & mask == 0:  # All keys share this digit.
             continue
         clear(starts)
-        for at in range(count):
-            spare[at] = order[at]
-            digits[at] = (keys[order[at]] >> shift) & mask
-            starts[digits[at]] += 1
-        start = 0
+        for at in range(source, source + 2 * count, 2):
+            starts[uintp(pairs[uintp(at)] >> shift & mask)] += 2
+        start = target
         for digit in range(len(starts)):
             starts[digit], start = start, start + starts[digit]
-        for at in range(count):
-            order[starts[digits[at]]] = spare[at]
-            starts[digits[at]] += 1
+        for at in range(source, source + 2 * count, 2):
+            key, item = pairs[uintp(at)], pairs[uintp(at + 1)]
+            moved = starts[uintp(key >> shift & mask)]
+            pairs[uintp(moved)], pairs[uintp(moved + 1)] = key, item
+            starts[uintp(key >> shift & mask)] = moved + 2
+        source, target = target, source
+    for at in range(count):
+        order[at] = pairs[uintp(source + 2 * at + 1)]

@@ -12,10 +12,12 @@ from mmops.backends.cpu._simd.codegen import LANES
 from mmops.backends.cpu._simd.exponentials import exp_negative, log1p_unit
 from mmops.backends.cpu._simd.lanes import (
     any_lane,
+    append_lanes,
     deinterleave,
     first_lane,
     interleave,
     lane_bits,
+    lane_max,
     lane_sum,
     lowest_bit,
     row_sums,
@@ -35,7 +37,8 @@ from mmops.backends.cpu._simd.vectors import (
 )
 
 __all__ = [
-    "LANES", "Mask", "Real", "Vector", "any_lane", "deinterleave", "exp_negative", "first_lane", "floor",
-    "fma", "interleave", "is_nan", "lane_bits", "lane_sum", "load", "load_first", "log1p_unit", "lowest_bit",
-    "maximum", "minimum", "prefetch", "row_sums", "splat", "store", "store_first", "where", "whole_vectors",
+    "LANES", "Mask", "Real", "Vector", "any_lane", "append_lanes", "deinterleave", "exp_negative",
+    "first_lane", "floor", "fma", "interleave", "is_nan", "lane_bits", "lane_max", "lane_sum", "load",
+    "load_first", "log1p_unit", "lowest_bit", "maximum", "minimum", "prefetch", "row_sums", "splat", "store",
+    "store_first", "where", "whole_vectors",
 ]  # fmt: skip

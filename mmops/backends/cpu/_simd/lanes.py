@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import numba
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from mmops.backends.cpu._simd.codegen import (
@@ -20,9 +22,11 @@ from mmops.backends.cpu._simd.codegen import (
     Typer,
     Value,
     Values,
+    constant,
     emit_any,
     emit_load,
     emit_shuffle,
+    emit_splat,
     vector_of,
 )
 
@@ -60,6 +64,20 @@ def lane_sum(typer: Typer, vector: Type) -> Lowering:
         for distance in (8, 4, 2, 1):
             sums = builder.fadd(sums, emit_shuffle(builder, [lane ^ distance for lane in range(LANES)], sums))
         return builder.extract_element(sums, INT32(0))
+
+    return vector.dtype(vector), generate
+
+
+@intrinsic
+def lane_max(typer: Typer, vector: Type) -> Lowering:
+    """Return the largest lane, of a vector that has no NaN."""
+
+    def generate(context: Context, builder: Builder, _: Signature, args: Values) -> Value:
+        (most,) = args
+        for distance in (8, 4, 2, 1):
+            other = emit_shuffle(builder, [lane ^ distance for lane in range(LANES)], most)
+            most = builder.select(builder.fcmp_ordered(">", other, most), other, most)
+        return builder.extract_element(most, INT32(0))
 
     return vector.dtype(vector), generate
 
@@ -112,3 +130,43 @@ def lane_bits(typer: Typer, mask: Type) -> Lowering:
 def lowest_bit(typer: Typer, bits: Type) -> Lowering:
     """Return the number of the lowest bit that is set. There must be one. `bits & (bits - 1)` clears it."""
     return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(*args, ir.IntType(1)(1))
+
+
+@intrinsic
+def append_lanes(typer: Typer, array: Type, end: Type, mask: Type, first: Type) -> Lowering:
+    """Store `first + lane`, for each lane that a mask holds, from `array[end]` on. Return the new end.
+
+    Unlike a loop over `lowest_bit`, it has no branch to mispredict. It overwrites up to 16 elements.
+    """
+
+    def generate(context: Context, builder: Builder, _: Signature, args: Values) -> Value:
+        values, at, lanes, number = args
+        fields, byte = context.make_array(array)(context, builder, values), ir.IntType(8)
+        if numba.config.BOUNDSCHECK:
+            cgutils.do_boundscheck(context, builder, builder.add(at, at.type(LANES - 1)), fields.nitems)
+        table = context.insert_const_bytes(builder.module, _set_bits_table(), "set_bits")
+        table = builder.bitcast(table, ir.VectorType(byte, 8).as_pointer())
+        bits, eight = builder.bitcast(lanes, ir.VectorType(byte, 2)), ir.VectorType(at.type, 8)
+        firsts = emit_shuffle(builder, [0] * 8, emit_splat(builder, number))
+        for half in range(2):
+            row = builder.zext(builder.extract_element(bits, INT32(half)), at.type)
+            numbers = builder.add(
+                builder.zext(builder.load(builder.gep(table, [row]), align=1), eight), firsts
+            )
+            numbers = builder.add(numbers, constant(at.type, [8 * half] * 8))
+            builder.store(
+                numbers, builder.bitcast(builder.gep(fields.data, [at]), eight.as_pointer()), align=8
+            )
+            at = builder.add(at, builder.ctpop(row))
+        return at
+
+    return (
+        (types.int64(array, types.int64, MASK_TYPE, types.int64), generate)
+        if array.dtype == types.int64
+        else None
+    )
+
+
+def _set_bits_table() -> bytes:
+    """Return, for each byte, the numbers of its set bits, padded to eight."""
+    return b"".join(bytes(bit for bit in range(8) if byte >> bit & 1).ljust(8, b"\0") for byte in range(256))
