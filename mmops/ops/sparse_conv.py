@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmops.ops._checks import as_int
+from mmops.ops._checks import as_int, check_tensor
 from mmops.ops._sparse_convolution import sparse_convolution
 from mmops.ops._sparse_geometry import MOST_AXES, Sizes, as_sizes, geometry_of
 from mmops.ops._sparse_keys import inverted_rulebook, rulebook_for
@@ -106,8 +106,7 @@ class SparseConvolution(SparseModule):
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         check_input(self, input, self.ndim)
-        if input.features.shape[1] != self.in_channels:
-            raise ValueError(f"features must have {self.in_channels} columns, got {input.features.shape[1]}")
+        check_tensor("features", input.features, ("N", self.in_channels))
         weight, rulebook = self._weight_by_tap(), self._rulebook(input)
         if rulebook is None:
             features = input.features @ weight[0].to(input.features.dtype)

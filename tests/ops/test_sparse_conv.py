@@ -134,8 +134,10 @@ class TestBadInput:
             ops.SparseConvTensor(x.features, x.indices, [6, 6, 6], 2)
         with pytest.raises(ValueError, match="SubMConv3d takes a grid of 3 axes"):
             ops.SubMConv3d(2, 2, 3)(x)
-        with pytest.raises(ValueError, match="features must have 3 columns, got 2"):
+        with pytest.raises(ValueError, match=r"features must have shape \(N, 3\), got \(9, 2\)"):
             ops.SubMConv2d(3, 2, 3)(x)
+        with pytest.raises(TypeError, match="features must have one of the dtypes"):
+            ops.SubMConv2d(2, 2, 1)(x.replace_feature(x.features.long()))
         with pytest.raises(TypeError, match="SubMConv2d takes a SparseConvTensor, got Tensor"):
             layer(x.features)
         with pytest.raises(ValueError, match="groups must divide"):

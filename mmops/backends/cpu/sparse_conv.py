@@ -29,9 +29,9 @@ _LEAST_TILE = 128
 _PASS_BYTES = 28 << 10
 _LEAST_PASS = 32
 # The weights of the taps that one task differentiates, and all partial gradients together.
-_TASK_WEIGHT_BYTES = 160 << 10
+_TASK_WEIGHT_BYTES = 112 << 10
 _PARTIAL_BYTES = 16 << 20
-_MOST_RUNS = 16
+_TASKS = 24  # Fixed, so that the sums do not depend on the number of threads.
 _WORK_PER_ENTRY = 16  # What reading an entry of a table costs, in multiply-adds.
 
 
@@ -77,7 +77,8 @@ def _differentiate_weight(
                 passes = (count + pairs_per_pass - 1) // pairs_per_pass
                 for turn in range(passes):
                     first, end = turn * count // passes, (turn + 1) * count // passes
-                    add_outer_products(sums[tap * size :], features, grad_output, pairs, first, end, s)
+                    some = Pairs(pairs.inputs[first:end], pairs.outputs[first:end])
+                    add_outer_products(sums[tap * size :], features, grad_output, some, s)
         task = take(queue)
 
 
@@ -110,7 +111,7 @@ def _weight_gradient(grad_output: Tensor, features: Tensor, sources: Tensor) -> 
     sizes, threads = _plan(features, sources, upstream.shape[1])
     weight_bytes = sizes.taps * sizes.depth * sizes.width * features.itemsize
     groups = min(-(-weight_bytes // _TASK_WEIGHT_BYTES), sizes.taps)
-    runs = max(min(sizes.out_rows // sizes.tile, _PARTIAL_BYTES // weight_bytes, _MOST_RUNS), 1)
+    runs = max(min(sizes.out_rows // sizes.tile, _PARTIAL_BYTES // weight_bytes, -(-_TASKS // groups)), 1)
     pairs_per_pass = max(_PASS_BYTES // ((sizes.depth + sizes.width) * features.itemsize), _LEAST_PASS)
     partials = empty((runs, sizes.taps, sizes.depth, sizes.width), features.dtype)
     arrays = flat(partials), flat(features), flat(upstream), flat(sources)

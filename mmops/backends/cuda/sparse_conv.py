@@ -106,9 +106,9 @@ def _convolve(
     row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     sums, highest = zero_sums([ROWS, COLUMNS], features), tl.full([ROWS], -1, tl.int32)
-    tap = 0
+    tap = tl.full((), 0, tl.int64)
     while tap < taps:
-        source = tl.load(sources + tap.to(tl.int64) * out_rows + row, row < out_rows, other=-1)
+        source = tl.load(sources + tap * out_rows + row, row < out_rows, other=-1)
         highest = tl.maximum(highest, source)
         if tl.max(source) >= 0:
             is_linked = ((source >= 0) & (source < in_rows))[:, None]
@@ -116,7 +116,7 @@ def _convolve(
             while first < depth:
                 channel = tl.multiple_of(first, DEPTH) + tl.arange(0, DEPTH)
                 left = tl.load(inputs + channel[None, :], is_linked & (channel < depth)[None, :], other=0.0)
-                weights = weight + (tap.to(tl.int64) * depth + channel[:, None]) * width + column
+                weights = weight + (tap * depth + channel[:, None]) * width + column
                 right = tl.load(weights, (channel < depth)[:, None] & (column < width), other=0.0)
                 sums = _add_product(sums, left, right, PRECISION)
                 first += DEPTH

@@ -53,9 +53,9 @@ def _pool(
 ) -> None:
     row, channel = _own_tile(channels, ROWS, COLUMNS)
     largest, highest = zero_sums([ROWS, COLUMNS], features) - float("inf"), tl.full([ROWS, 1], -1, tl.int32)
-    tap = 0
+    tap = tl.full((), 0, tl.int64)
     while tap < taps:
-        source = tl.load(sources + tap.to(tl.int64) * rows + row, row < rows, other=-1)
+        source = tl.load(sources + tap * rows + row, row < rows, other=-1)
         is_linked = (source >= 0) & (source < in_rows) & (channel < channels)
         values = load_widened(features + source.to(tl.int64) * channels + channel, is_linked)
         largest = tl.where(is_linked & ((values > largest) | (values != values)), values, largest)
@@ -84,9 +84,9 @@ def _differentiate(
         load_widened(features + row * channels + channel, inside),
         zero_sums([ROWS, COLUMNS], features),
     )
-    tap = 0
+    tap = tl.full((), 0, tl.int64)
     while tap < taps:
-        target = tl.load(targets + tap.to(tl.int64) * rows + row, row < rows, other=-1)
+        target = tl.load(targets + tap * rows + row, row < rows, other=-1)
         is_linked, at = inside & (target >= 0) & (target < out_rows), target.to(tl.int64) * channels + channel
         is_largest = own - load_widened(output + at, is_linked) == 0
         sums += tl.where(is_largest, load_widened(grad_output + at, is_linked), 0.0)

@@ -76,31 +76,34 @@ def add_products(output: Array, features: Array, panels: Array, pairs: Pairs, co
 
 
 @step
-def add_outer_products(
-    grad_weight: Array, features: Array, grad_output: Array, pairs: Pairs, first: int, end: int, s: Sizes
+def _add_channels(
+    grad_weight: Array, features: Array, grad_output: Array, pairs: Pairs, top: int, is_short: bool, s: Sizes
 ) -> None:
-    """Add to one tap's `(depth, width)` gradient the outer products of the rows of pairs `first` to `end`."""
-    zero, last = splat(grad_weight, 0), s.depth - 1
-    for top in range(0, s.depth, BLOCK):
-        c = (
-            top,
-            min(top + 1, last),
-            min(top + 2, last),
-            min(top + 3, last),
-            min(top + 4, last),
-            min(top + 5, last),
-        )
-        rows = (
-            c[0] * s.width,
-            c[1] * s.width,
-            c[2] * s.width,
-            c[3] * s.width,
-            c[4] * s.width,
-            c[5] * s.width,
-        )
-        for column in range(0, s.width, LANES):
-            sums = (zero, zero, zero, zero, zero, zero)
-            for pair in range(first, end):
-                upstream = load(grad_output, pairs.outputs[np.uintp(pair)] + column)
-                sums = _add_outer(sums, features, c, pairs.inputs[np.uintp(pair)], upstream)
-            _add_to(grad_weight, rows, column, sums)
+    """Sum six rows of the gradient from `top` on, or four if `is_short`. The last stands in for any more."""
+    zero, last = splat(grad_weight, 0), min(top + (3 if is_short else 5), s.depth - 1)
+    c = top, min(top + 1, last), min(top + 2, last), min(top + 3, last), min(top + 4, last), last
+    rows = c[0] * s.width, c[1] * s.width, c[2] * s.width, c[3] * s.width, c[4] * s.width, c[5] * s.width
+    for column in range(0, s.width, LANES):
+        sums = (zero, zero, zero, zero, zero, zero)
+        for pair in range(len(pairs.inputs)):
+            upstream = load(grad_output, pairs.outputs[pair] + column)
+            sums = _add_outer(sums, features, c, pairs.inputs[pair], upstream)
+        if is_short:  # The compiler then drops the two sums that nothing reads.
+            sums = (sums[0], sums[1], sums[2], sums[3], sums[3], sums[3])
+        _add_to(grad_weight, rows, column, sums)
+
+
+@step
+def add_outer_products(
+    grad_weight: Array, features: Array, grad_output: Array, pairs: Pairs, s: Sizes
+) -> None:
+    """Add to one tap's `(depth, width)` gradient the outer product of each pair's two rows.
+
+    Blocks of six channels and then of four cover any power of two exactly.
+    """
+    top = 0
+    while s.depth - top > 8 or 4 < s.depth - top <= BLOCK:
+        _add_channels(grad_weight, features, grad_output, pairs, top, False, s)
+        top += BLOCK
+    for rest in range(top, s.depth, 4):
+        _add_channels(grad_weight, features, grad_output, pairs, rest, True, s)
