@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mmops.backends.cuda import backend
 from mmops.backends.cuda._runtime.arithmetic import load_widened, zero_sums
-from mmops.backends.cuda._runtime.launch import FLOATS, Launcher, blocks, kernel
+from mmops.backends.cuda._runtime.launch import FLOATS, NO_SPILLS, Launcher, blocks, kernel
 from mmops.backends.cuda._runtime.tile_sizes import TILE_SIZES
 
 
@@ -28,7 +28,7 @@ def _gathered(launcher: Launcher, table: Tensor, linked: Tensor, *others: Tensor
     (taps, count), channels, (rows, columns, warps) = table.shape, linked.shape[1], TILE_SIZES["sparse_pool"]
     result, programs = linked.new_empty(count, channels), blocks(count, rows) * blocks(channels, columns)
     sizes = taps, count, len(linked), channels
-    launcher[programs](result, linked, *others, table, *sizes, rows, columns, num_warps=warps)
+    launcher[programs](result, linked, *others, table, *sizes, rows, columns, num_warps=warps, **NO_SPILLS)
     return result
 
 
