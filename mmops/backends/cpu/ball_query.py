@@ -19,7 +19,7 @@ from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 from mmops.backends.cpu._simd import LANES, lane_bits, load_first, lowest_bit
 
 # A scan goes on for so many points, and so many more for each hit. It also ends a cloud that is nearly done.
-_PATIENCE, _PATIENCE_PER_HIT, _NEARLY_DONE = 256, 128, 1024
+_PATIENCE, _PATIENCE_PER_HIT, _NEARLY_DONE = 128, 128, 1024
 # With fewer centres to a cloud, scanning all of it is quicker than building its tree.
 _TREE_FROM = 64
 

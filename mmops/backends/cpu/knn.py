@@ -11,13 +11,15 @@ from mmops.backends.cpu._points.exhaustive import search_all
 from mmops.backends.cpu._points.packets import search_packets, suit_packets
 from mmops.backends.cpu._points.search import Query, search
 from mmops.backends.cpu._runtime import memory
-from mmops.backends.cpu._runtime.memory import flat
+from mmops.backends.cpu._runtime.memory import as_array, flat
 
 
 @backend.kernel("knn", dtypes=memory.WIDE_DTYPES, memory_format=torch.preserve_format)
 def knn(xyz: Tensor, centres: Tensor, k: int) -> Tensor:
     found = _nearest(xyz, centres, k, measure=False)[1] if xyz.shape[2] == 3 else search_all(xyz, centres, k)
-    return found.transpose(1, 2)
+    transposed = memory.empty((len(found), k, found.shape[1]), torch.int32)
+    as_array(transposed)[:] = as_array(found).swapaxes(1, 2)  # Several times as quick as torch's copy.
+    return transposed
 
 
 @backend.kernel("three_nn", dtypes=memory.WIDE_DTYPES, memory_format=torch.preserve_format)

@@ -63,7 +63,9 @@ def build_trees(clouds: Clouds, divide: bool = True) -> Trees:
     if count >= threads or not divide:
         stages = [_Stage(True, _WHOLE, LANES if divide else _WHOLE, True)]
     else:  # Threads share a cloud once it is in enough parts.
-        part = LANES * 4 ** int(math.log(max(largest * count / (LANES * threads), 1), 4))
+        part = _span_of.python(largest)
+        while part > LANES and count * largest < threads * part:
+            part = _next_span.python(part)
         stages = [_Stage(True, _WHOLE, part, False), _Stage(False, part, LANES, False)]
         stages.append(_Stage(False, _WHOLE, _WHOLE, True))
     for stage in stages:
@@ -118,18 +120,32 @@ def _build(queue: Array, trees: Trees, clouds: Clouds, stage: _Stage, parts: int
         first = first_leaf(bounds[cloud], cloud)
         if stage.fills_leaves:
             trees.sizes[cloud] = _fill_leaves(blocks, first * BLOCK, clouds, bounds[cloud], bounds[cloud + 1])
-        count, quarter = min(trees.sizes[cloud] - origin, stage.coarsest), LANES
-        while 4 * quarter < count:
-            quarter *= 4
-        while quarter >= stage.finest:
-            for start in range(0, count - quarter, 4 * quarter):
+        count = min(trees.sizes[cloud] - origin, stage.coarsest)
+        span = _span_of(count)
+        while span > stage.finest:
+            for start in range(0, count - _next_span(span), span):
                 at = first * BLOCK + 4 * (origin + start)
-                _sort_part(blocks, at, min(count - start, 4 * quarter), spare, places, bins)
-            quarter //= 4
+                _sort_part(blocks, at, min(count - start, span), spare, places, bins)
+            span = _next_span(span)
         if stage.adds_nodes:
             leaves = max((count + LANES - 1) // LANES, 1)
             trees.first_nodes[cloud], trees.roots[cloud] = first + leaves, _add_nodes(blocks, first, leaves)
         task = take(queue)
+
+
+@step
+def _span_of(count: int) -> int:
+    """Parts hold a leaf times a power of four, so that each node's points end up together."""
+    span = LANES
+    while span < count:
+        span *= 4
+    return span
+
+
+@step
+def _next_span(span: int) -> int:
+    """Return the parts that a sorted one is cut into. Thin slices will do where enough cuts follow."""
+    return span // 16 if span >= 4096 * LANES else span // 4
 
 
 @step
@@ -159,7 +175,7 @@ def _fill_leaves(blocks: Array, origin: int, clouds: Clouds, start: int, end: in
 
 @step
 def _sort_part(blocks: Array, origin: int, count: int, spare: Array, places: Array, bins: Array) -> None:
-    """Order points along their longest axis by one counting sort, so that each quarter lies apart."""
+    """Order points along their longest axis by one counting sort, so that its slices lie apart."""
     size, axis, low, extent = 4 * ((count + LANES - 1) & -LANES), 0, blocks[origin], 0.0
     for candidate in range(0, KEYS, LANES):
         lows, highs = splat(blocks, math.inf), splat(blocks, -math.inf)
