@@ -12,7 +12,7 @@ from torch import Tensor
 from mmops.backends.cuda import backend
 from mmops.backends.cuda._points.clouds import NO_POINT, load_points, squared_distances, squared_length
 from mmops.backends.cuda._runtime.arithmetic import is_finite
-from mmops.backends.cuda._runtime.launch import FLOATS, block_for, blocks, kernel
+from mmops.backends.cuda._runtime.launch import FLOATS, NO_SPILLS, block_for, blocks, kernel
 from mmops.backends.cuda._runtime.tile_sizes import TILE_SIZES
 
 _INF = tl.constexpr(float("inf"))
@@ -32,7 +32,8 @@ def knn(xyz: Tensor, centres: Tensor, k: int) -> Tensor:
     else:
         tile = TILE_SIZES["many_nearest" if axes == 3 else "nearest_features"]
         constants = axes, axes == 3, tile.rows, tile.columns, block_for(k, _MOST_KEPT, _FEWEST_KEPT)
-        _many_nearest[clouds * blocks(rows, tile.rows)](found, *arguments, *constants, num_warps=tile.warps)
+        programs = clouds * blocks(rows, tile.rows)
+        _many_nearest[programs](found, *arguments, *constants, num_warps=tile.warps, **NO_SPILLS)
     return found
 
 

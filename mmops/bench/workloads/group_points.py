@@ -24,7 +24,13 @@ def _workloads(name: str, op: Callable[..., Tensor], **targets: float) -> Callab
             call = functools.partial(op, *(each.requires_grad_(trains) for each in features), *rest)
             upstream = [torch.randn_like(call())] if trains else []
             ours = training(call, features, upstream) if trains else call
-            return Contest(ours, on_reference(ours), inputs=[*features, *rest, *upstream])
+            result = torch.empty_like(call())
+            limit = (
+                None
+                if trains
+                else ("read, fill", lambda: ([each.sum() for each in features], result.zero_()))
+            )
+            return Contest(ours, on_reference(ours), [*features, *rest, *upstream], limit)
 
         for variant, trains in ((name, False), (f"{name}-train", True)):
             workload(variant, max_growth=12, **targets)(functools.partial(contest, trains=trains))
@@ -58,7 +64,7 @@ def interpolation(batch: int) -> Inputs:
     return [torch.randn(batch, 256, 4096)], [_indices(4096, batch, 16384, 3), torch.rand(batch, 16384, 3)]
 
 
-@_workloads("assign_score_withk/paconv", ops.assign_score_withk, cpu=5)
+@_workloads("assign_score_withk/paconv", ops.assign_score_withk, cpu=5, cuda=1)
 def mixing(batch: int) -> Inputs:
     features = [torch.randn(batch, 1024, 16, 64) for _ in range(2)]
     return [torch.rand(batch, 256, 32, 16), *features], [_indices(1024, batch, 256, 32).long()]

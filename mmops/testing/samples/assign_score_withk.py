@@ -18,7 +18,7 @@ def samples(make: Make) -> Iterator[Sample]:
     *inputs, indices = _drawn(make, 3, 4, 2, 5)
     yield Sample("sum", (*inputs, indices))
     yield Sample("max sums too", (*inputs, indices.int(), "max"), same_as="sum")
-    yield Sample("many", _drawn(make, 20, 5, 3, 35), large=True)
+    yield Sample("many", _drawn(make, 9, 18, 3, 35), large=True)
     scores, points = make.feature(torch.full((1, 2, 3, 1), 2.0)), make.feature([[[[5]], [[7]]]])
     known = scores, points, make.feature([[[[1]], [[3]]]]), make.index([[[1, 0, 2], [-1, 0, 1]]])
     yield Sample("out of range", known, expected=torch.tensor([[[[8, 4, 0], [0, 0, 0.0]]]]))

@@ -38,6 +38,7 @@ TILE_SIZES = {
     "three_nearest": TileSize(128, 1, 2),  # Centres.
     "many_nearest": TileSize(2, 128, 1),  # Centres, points.
     "nearest_features": TileSize(16, 128, 4),  # Centres, points.
+    "assign_score_withk": TileSize(16, 32, 4),  # Neighbours, channels.
     "group_points": TileSize(4, 256, 4),  # Channels, positions.
     # Losses
     "focal_loss": TileSize(512, 1, 4),  # Logits.
