@@ -33,8 +33,8 @@ def grouping_backward(
 
 
 gather_points = backend.kernel("gather_points", dtypes=FLOATS)(grouping_operation.function)
-fast_and_exact(grouping_operation)(grouping_backward)
-fast_and_exact(gather_points)(grouping_backward)
+fast_and_exact(grouping_operation, stand_ins=True)(grouping_backward)
+fast_and_exact(gather_points, stand_ins=True)(grouping_backward)
 
 
 @backend.kernel("three_interpolate", dtypes=FLOATS)
@@ -44,7 +44,7 @@ def three_interpolate(features: Tensor, indices: Tensor, weight: Tensor) -> Tens
     return output
 
 
-@fast_and_exact(three_interpolate)
+@fast_and_exact(three_interpolate, stand_ins=True)
 def three_interpolate_backward(
     grad_output: Tensor, features: Tensor, indices: Tensor, weight: Tensor, exact: bool
 ) -> Tensor:
