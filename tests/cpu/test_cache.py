@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numba
 import pytest
-from llvmlite.binding import get_host_cpu_features, get_host_cpu_name
+from llvmlite import binding
 
 import mmops
-from mmops.backends.cpu._runtime import cache, jit
+from mmops.backends.cpu._runtime import cache, jit, processor
 from mmops.backends.cpu._runtime.processor import TARGET, choose, llvm_target
 
 PROGRAM = """
@@ -133,7 +133,8 @@ def test_the_instruction_set_of_a_processor(machine, cpu, features, name):
 
 
 @pytest.mark.skipif(
-    platform.machine() != "x86_64" or not get_host_cpu_features().get("avx2"), reason="plays hosts with AVX2"
+    platform.machine() != "x86_64" or not binding.get_host_cpu_features().get("avx2"),
+    reason="plays hosts with AVX2",
 )
 def test_a_cache_serves_another_model_but_not_a_lesser_instruction_set(tmp_path, in_new_process):
     def on(cpu, features):
@@ -145,6 +146,26 @@ def test_a_cache_serves_another_model_but_not_a_lesser_instruction_set(tmp_path,
     assert [on(*host) for host in hosts] == ["compiled", "loaded", "compiled"]
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
+@pytest.mark.parametrize(
+    ("features", "newest"),
+    [(V2, []), (V3, ["ymm"]), (V4, ["zmm"]), (f"{V4},+avx512vbmi", ["vpermb"])],
+)
+def test_code_that_is_tuned_for_a_newer_model_keeps_to_its_level(features, newest, monkeypatch):
+    monkeypatch.setattr(numba.config, "CPU_NAME", "icelake-server")
+    monkeypatch.setattr(processor, "TARGET", choose("x86_64", "icelake-server", features))
+    cpu, switches = llvm_target()
+    lanes = ", ".join(f"i32 {lane * 37 % 64}" for lane in range(64))
+    module = binding.parse_assembly(f"""
+        define <64 x i8> @shuffle(<64 x i8> %bytes) {{
+          %moved = shufflevector <64 x i8> %bytes, <64 x i8> undef, <64 x i32> <{lanes}>
+          ret <64 x i8> %moved
+        }}""")
+    machine = binding.Target.from_default_triple().create_target_machine(cpu=cpu, features=switches)
+    assembly = machine.emit_assembly(module)
+    assert [each for each in ("ymm", "zmm", "vpermb") if each in assembly][-1:] == newest
+
+
 def test_kernels_are_compiled_for_the_instruction_set_and_the_users_own_for_the_host(folder):
     own, ours = numba.njit(lambda x: x + 7), adder(7)
     assert own(1) == ours(1)
@@ -153,4 +174,4 @@ def test_kernels_are_compiled_for_the_instruction_set_and_the_users_own_for_the_
     )
     assert (cpu, features) == llvm_target()
     assert {each[1:] for each in features.split(",") if each.startswith("+")} == set(TARGET.features)
-    assert own_cpu == (numba.config.CPU_NAME or get_host_cpu_name())
+    assert own_cpu == (numba.config.CPU_NAME or binding.get_host_cpu_name())

@@ -2,9 +2,12 @@
 
 import inspect
 import pkgutil
+import re
+from pathlib import Path
 
 import pytest
 
+from mmops.backends import cpu
 from mmops.backends.cpu._runtime import numba_private
 from mmops.backends.cpu._runtime.numba_private import FOR_COMPILER, FOR_INTRINSICS, why_missing
 
@@ -27,6 +30,13 @@ print(round(mmops.ops.bbox_overlaps(boxes[:1], boxes[1:]).item(), 3), backend.wh
 
 def test_this_numba_has_every_name():
     assert numba_private.WHY_UNAVAILABLE is None and numba_private.WHY_PLAIN_JIT is None
+
+
+def test_every_emitter_in_use_is_probed():
+    sources = "".join(file.read_text("utf-8") for file in Path(cpu.__file__).parent.rglob("*.py"))
+    used = re.findall(r"\b(?:cgutils|context)(?:\.\w+)*\.(\w+)", sources)
+    probed = {re.split("[.:]", name)[-1] for name in (*FOR_INTRINSICS, *FOR_COMPILER)}
+    assert used and set(used) - probed == set(), "add these to numba_private.FOR_INTRINSICS"
 
 
 @pytest.mark.parametrize("name", [*FOR_INTRINSICS, *FOR_COMPILER])

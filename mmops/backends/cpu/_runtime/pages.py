@@ -13,7 +13,8 @@ import functools
 import mmap
 import sys
 import weakref
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -34,11 +35,11 @@ if sys.platform == "linux":
     _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Loan:
     block: mmap.mmap
-    returned: list[mmap.mmap] = field(default_factory=list)  # It gets the block once nothing uses that.
-    watcher: weakref.ref[memoryview] | None = None
+    returned: list[mmap.mmap]  # It gets the block once nothing uses that.
+    watcher: weakref.ref[memoryview]
 
 
 # The latest loans, oldest first. A block that is not among them is unmapped when its tensor is freed. Any
@@ -52,17 +53,13 @@ def available() -> bool:
 
 def allocate(size: int, dtype: torch.dtype) -> Tensor:
     """Return a flat tensor of `size` bytes. Its block is kept once nothing uses its storage."""
-    loan = _Loan(_reuse(size) or _map(size))
-    buffer = memoryview(loan.block)[:size]
+    reused = _reuse(size)
+    block = reused or _map(size)
+    buffer = memoryview(block)[:size]
     tensor = torch.frombuffer(buffer, dtype=dtype)
     torch_private.make_resizable(tensor.untyped_storage())
-    most_bytes = _most_bytes()
-    if len(loan.block) <= most_bytes:
-        _watch(loan, buffer, tensor.data_ptr())
-        _loans.append(loan)
-    with contextlib.suppress(IndexError):  # Another thread has emptied the list.
-        while len(_loans) > _MOST_BLOCKS or sum([len(each.block) for each in _loans]) > most_bytes:
-            del _loans[0]
+    if reused or _make_room(len(block)):
+        _loans.append(_lend(block, buffer, tensor.data_ptr()))
     return tensor
 
 
@@ -75,30 +72,39 @@ def kept_bytes() -> int:
     return sum(len(loan.block) for loan in _loans if loan.returned)
 
 
-def _most_bytes() -> int:
-    """Under `ulimit -v` or `-d` even marked blocks count, and could make anybody's allocation fail."""
+def _make_room(size: int) -> bool:
+    """Forget the oldest loans in favour of a new block, and return whether that may be kept."""
+    # Under `ulimit -v` or `-d` even marked blocks count, and could make anybody's allocation fail.
     caps = [resource.getrlimit(each)[0] for each in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    return min([_MOST_BYTES, *(cap // _SHARE_OF_A_CAP for cap in caps if cap != resource.RLIM_INFINITY)])
+    room = min([_MOST_BYTES, *(cap // _SHARE_OF_A_CAP for cap in caps if cap != resource.RLIM_INFINITY)])
+    fits = size <= room
+    with contextlib.suppress(IndexError):  # Another thread has emptied the list.
+        while len(_loans) >= _MOST_BLOCKS or sum([len(each.block) for each in _loans]) > room - size * fits:
+            del _loans[0]
+    return fits
 
 
-def _watch(loan: _Loan, buffer: memoryview, address: int) -> None:
+def _lend(block: mmap.mmap, buffer: memoryview, address: int) -> _Loan:
     """When `buffer` dies, mark its block, and then return it.
 
     The callback is made of built-in functions alone. In Python code a signal handler could run, and what a
     callback raises is dropped.
     """
-    steps = [map(loan.returned.append, [loan.block])]
-    if len(loan.block) > _SMALL:
-        steps.insert(0, map(_madvise, [address], [len(loan.block)], [mmap.MADV_FREE]))
-    loan.watcher = weakref.ref(buffer, functools.partial(next, zip(*steps, strict=False)))
+    returned: list[mmap.mmap] = []
+    steps: Iterator[object] = map(returned.append, [block])
+    if len(block) > _SMALL:
+        steps = zip(map(_madvise, [address], [len(block)], [mmap.MADV_FREE]), steps, strict=False)
+    return _Loan(block, returned, weakref.ref(buffer, functools.partial(next, steps)))
 
 
 def _reuse(size: int) -> mmap.mmap | None:
     for loan in reversed(_loans):  # The newest is the likeliest to be in a cache.
         if loan.returned and size <= len(loan.block) <= 2 * size:
-            with contextlib.suppress(ValueError):  # Another thread was quicker.
+            try:
                 _loans.remove(loan)
-                return loan.block
+            except ValueError:  # Another thread was quicker.
+                continue
+            return loan.block
     return None
 
 
