@@ -9,19 +9,17 @@ import numpy as np
 from torch import Tensor
 
 from mmops.ops._checks import check_tensor
+from mmops.ops._clouds import check_point_count
 
 Number = TypeVar("Number", int, float)
 
-# Results that number points, or count them, are int32.
 INT32_MAX = 2**31 - 1
 
 
 def check_points(name: str, points: Tensor, shape: Sequence[int | str], beside: Tensor | None = None) -> None:
     """Check a tensor whose last axis but one counts points."""
     check_tensor(name, points, shape, beside=beside)
-    count = points.shape[-2]
-    if type(count) is int and count > INT32_MAX:
-        raise ValueError(f"{name} must have at most {INT32_MAX:,} points, got {count:,}")
+    check_point_count(name, points.shape[-2])
 
 
 def as_numbers(name: str, value: Any, count: int, as_number: Callable[[str, Any], Number]) -> list[Number]:
