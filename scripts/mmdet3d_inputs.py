@@ -6,7 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmdet3d.structures import Det3DDataSample, PointData, get_box_type
+from mmdet3d.structures import (
+    Box3DMode,
+    Det3DDataSample,
+    LiDARInstance3DBoxes,
+    PointData,
+    get_box_type,
+    points_cam2img,
+)
 from mmengine import Config
 from mmengine.structures import InstanceData
 
@@ -19,6 +26,10 @@ _BOXES = torch.tensor(
         [7.0, -1.5, -1.5, 0.8, 0.6, 1.73, -0.1],
     ]
 )
+_PIXELS, _VIEWS = 128, 2
+_INTRINSICS = np.float32([[48, 0, 64, 0], [0, 48, 64, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
+# The camera is at the sensor, and looks along x.
+_TO_CAMERA = np.float32([[0, -1, 0, 0], [0, 0, -1, 0], [1, 0, 0, 0], [0, 0, 0, 1]])
 
 
 def dataset_of(config: Config) -> Any:
@@ -32,9 +43,18 @@ def dataset_of(config: Config) -> Any:
 def batch(config: Config, count: int, training: bool) -> dict[str, Any]:
     """Return `count` scenes of three objects, annotated for detection and for segmentation."""
     dataset = dataset_of(config)
-    columns = _point_columns(dataset.pipeline, training)
-    points = [_cloud(columns) for _ in range(count)]
-    return {"inputs": {"points": points}, "data_samples": [_annotations(dataset) for _ in range(count)]}
+    steps, inputs = " ".join(step["type"] for step in dataset.pipeline), {}
+    samples = [_annotations(dataset) for _ in range(count)]
+    if "LoadPointsFromFile" in steps:
+        inputs["points"] = [_cloud(_point_columns(dataset.pipeline, training)) for _ in range(count)]
+    if "LoadImageFromFile" in steps or "LoadMultiViewImageFromFiles" in steps:
+        views = [_VIEWS] if "LoadMultiViewImageFromFiles" in steps else []
+        inputs["img"] = [
+            torch.randint(256, (*views, 3, _PIXELS, _PIXELS), dtype=torch.uint8) for _ in range(count)
+        ]
+        for sample in samples:
+            _add_camera(sample, dataset, *views)
+    return {"inputs": inputs, "data_samples": samples}
 
 
 def _point_columns(pipeline: list[Any], training: bool) -> int:
@@ -69,6 +89,8 @@ def _annotations(dataset: Any) -> Det3DDataSample:
         boxes[1, 3:5], boxes[:, 6] = _BOXES[1, [4, 3]], 0
 
     sample = Det3DDataSample(metainfo={"box_type_3d": box_type, "box_mode_3d": box_mode, "sample_idx": 0})
+    if box_mode == Box3DMode.CAM:
+        boxes = LiDARInstance3DBoxes(boxes, box_dim=boxes.shape[1]).convert_to(box_mode).tensor
     sample.gt_instances_3d = InstanceData(
         bboxes_3d=box_type(boxes, box_dim=boxes.shape[1], with_yaw=with_yaw), labels_3d=labels
     )
@@ -80,3 +102,30 @@ def _annotations(dataset: Any) -> Det3DDataSample:
     semantic = torch.cat([labels, torch.tensor([background])])[instances]
     sample.gt_pts_seg = PointData(pts_semantic_mask=semantic, pts_instance_mask=instances)
     return sample
+
+
+def _add_camera(sample: Det3DDataSample, dataset: Any, views: int | None = None) -> None:
+    """Add a camera's matrices, and the objects as it sees them."""
+    shape, projection = (_PIXELS, _PIXELS), _INTRINSICS @ _TO_CAMERA
+    of_each_view = {
+        "cam2img": _INTRINSICS[:3, :3] if dataset.type == "NuScenesDataset" else _INTRINSICS,
+        "ori_cam2img": _INTRINSICS,
+        "lidar2cam": _TO_CAMERA,
+        "lidar2img": projection,
+        "depth2img": projection[:3, :3],
+        "scale_factor": np.ones(2, np.float32),
+    }
+    sample.set_metainfo({key: [value] * views if views else value for key, value in of_each_view.items()})
+    sample.set_metainfo({"img_shape": shape, "ori_shape": shape, "num_views": views, "num_ref_frames": 0})
+    sample.set_metainfo({"trans_mat": np.diag(np.float32([0.25, 0.25, 1])), "affine_aug": False})
+
+    seen, objects = LiDARInstance3DBoxes(_BOXES).convert_to(Box3DMode.CAM), sample.gt_instances_3d
+    corners = points_cam2img(seen.corners, _INTRINSICS).clamp(0, _PIXELS)
+    outlines = torch.cat([corners.amin(1), corners.amax(1)], dim=1)
+    sample.gt_instances = InstanceData(bboxes=outlines, labels=objects.labels_3d)
+    objects.centers_2d, objects.depths = (
+        points_cam2img(seen.gravity_center, _INTRINSICS),
+        seen.gravity_center[:, 2],
+    )
+    if dataset.type == "NuScenesDataset":
+        objects.attr_labels = torch.zeros_like(objects.labels_3d)

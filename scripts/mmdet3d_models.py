@@ -58,6 +58,8 @@ def _shrunk_setting(key: str, value: Any, voxel_side: float | None) -> Any:
         return _fewer(value)
     if key in _LIMITS and value is not None:
         return min(value, _LIMITS[key])
+    if key == "block_size":  # A segmentor predicts a window at a time, and these cover a scene in a few.
+        return _SIDE
     if key == "n_voxels":  # Those that images are projected to.
         return [min(count, 16) for count in value]
     if not isinstance(value, list | tuple) or not value:
