@@ -25,7 +25,8 @@ FOR_INTRINSICS = (
     *_within("numba.core.typing:", "Context Signature"),
     "numba.core.registry:cpu_target.typing_context.unify_types",
     *_within(f"{_CONTEXT}.", "add_linking_libs call_internal_no_propagate cast get_abi_sizeof get_constant"),
-    *_within(f"{_CONTEXT}.", "get_data_type get_value_type make_array make_tuple populate_array"),
+    *_within(f"{_CONTEXT}.", "get_data_type get_value_type insert_const_bytes make_array"),
+    *_within(f"{_CONTEXT}.", "make_tuple populate_array"),
     # By their classes: the context would cache a `nrt` that is switched off, and hand it to its copies.
     *_within("numba.core.callconv:CPUCallConv.", "return_status_propagate return_user_exc"),
     *_within("numba.core.runtime.context:NRTContext.", "meminfo_alloc_aligned meminfo_data"),
