@@ -16,6 +16,7 @@ from mmops.testing.sample import Make, inputs_of
 OPS = {name: op for name in mmops.list_ops() if (op := registry.get_op(name)).tensors}
 DIFFERENTIABLE = [name for name, op in OPS.items() if op.differentiable]
 WITH_COORDINATES = [name for name, op in OPS.items() if any(each.role == "coordinate" for each in op.tensors)]
+WITH_COORDINATES.remove("upfirdn2d")  # Its filter is no position, and is required to be finite.
 HOSTILE = [math.nan, math.inf, -math.inf, 1e30, -1e30, 0.0, -1.0]
 SEEDS = 20
 # Beside an infinite weight, the order of the sums decides between an infinity and NaN.

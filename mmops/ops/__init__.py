@@ -10,9 +10,11 @@ from mmops.ops.box_iou_rotated import box_iou_rotated
 from mmops.ops.carafe import CARAFE, CARAFENaive, CARAFEPack, carafe, carafe_naive
 from mmops.ops.cc_attention import CrissCrossAttention
 from mmops.ops.chamfer_distance import chamfer_distance
+from mmops.ops.contour_expand import contour_expand
 from mmops.ops.conv2d_gradfix import conv2d, conv_transpose2d
 from mmops.ops.convert_color import convert_color
 from mmops.ops.corner_pool import CornerPool
+from mmops.ops.correlation import Correlation
 from mmops.ops.deform_conv import DeformConv2d, DeformConv2dPack, deform_conv2d
 from mmops.ops.deform_roi_pool import (
     DeformRoIPool,
@@ -21,6 +23,7 @@ from mmops.ops.deform_roi_pool import (
     deform_roi_pool,
 )
 from mmops.ops.diff_iou_rotated import diff_iou_rotated_2d, diff_iou_rotated_3d
+from mmops.ops.filtered_lrelu import filtered_lrelu
 from mmops.ops.flip import flip
 from mmops.ops.focal_loss import SigmoidFocalLoss, SoftmaxFocalLoss, sigmoid_focal_loss, softmax_focal_loss
 from mmops.ops.furthest_point_sample import furthest_point_sample, furthest_point_sample_with_dist
@@ -52,6 +55,7 @@ from mmops.ops.multi_scale_deform_attn import (
 from mmops.ops.nms import batched_nms, nms
 from mmops.ops.nms_match import nms_match
 from mmops.ops.nms_rotated import nms_quadri, nms_rotated
+from mmops.ops.pixel_group import pixel_group
 from mmops.ops.point_sample import SimpleRoIAlign, point_sample, rel_roi_point_to_rel_img_point
 from mmops.ops.points_in_boxes import points_in_boxes_all, points_in_boxes_cpu, points_in_boxes_part
 from mmops.ops.points_sampler import PointsSampler
@@ -87,6 +91,7 @@ from mmops.ops.three_interpolate import three_interpolate
 from mmops.ops.three_nn import three_nn
 from mmops.ops.tin_shift import TINShift, tin_shift
 from mmops.ops.transpose import transpose
+from mmops.ops.upfirdn2d import filter2d, upfirdn2d, upsample2d
 from mmops.ops.voxelize import Voxelization, voxelization
 
 __all__ = [
@@ -96,6 +101,7 @@ __all__ = [
     "CARAFEPack",
     "ConcatCell",
     "CornerPool",
+    "Correlation",
     "CrissCrossAttention",
     "DeformConv2d",
     "DeformConv2dPack",
@@ -154,6 +160,7 @@ __all__ = [
     "carafe",
     "carafe_naive",
     "chamfer_distance",
+    "contour_expand",
     "conv2d",
     "conv_transpose2d",
     "convert_color",
@@ -162,6 +169,8 @@ __all__ = [
     "diff_iou_rotated_2d",
     "diff_iou_rotated_3d",
     "dynamic_scatter",
+    "filter2d",
+    "filtered_lrelu",
     "flip",
     "furthest_point_sample",
     "furthest_point_sample_with_dist",
@@ -180,6 +189,7 @@ __all__ = [
     "nms_normal_bev",
     "nms_quadri",
     "nms_rotated",
+    "pixel_group",
     "point_sample",
     "points_in_boxes_all",
     "points_in_boxes_cpu",
@@ -202,5 +212,7 @@ __all__ = [
     "three_nn",
     "tin_shift",
     "transpose",
+    "upfirdn2d",
+    "upsample2d",
     "voxelization",
 ]

@@ -51,6 +51,7 @@ CASES = {
     "CARAFEPack": ((9, 2), lambda x: (x,)),
     "ConcatCell": ((9, 4), lambda x: (x, x)),
     "CornerPool": (("left",), lambda x: (x,)),
+    "Correlation": ((3, 1, 2, 1), lambda x: (x, x.flip(0))),
     "CrissCrossAttention": ((9,), lambda x: (x,)),
     "DeformConv2d": ((9, 4, 3), lambda x: (x, randn(2, 18, 2, 2))),
     "DeformConv2dPack": ((9, 4, 3), lambda x: (x,)),

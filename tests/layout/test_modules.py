@@ -78,7 +78,7 @@ def test_no_module_is_left_out():
     }
     below = {"MultiScaleDeformableAttention", "SigmoidFocalLoss", "SoftmaxFocalLoss"}
     on_clouds = {name for name in modules if re.search("Point|Group|Voxel|Scatter|Sparse|SubM|3d", name)}
-    assert modules - ON_MAPS.keys() - on_clouds - {"BaseMergeCell", "TINShift"} == below
+    assert modules - ON_MAPS.keys() - on_clouds - {"BaseMergeCell", "Correlation", "TINShift"} == below
 
 
 @pytest.mark.parametrize("loss", ["SigmoidFocalLoss", "SoftmaxFocalLoss"])

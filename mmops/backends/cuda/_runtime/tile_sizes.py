@@ -31,6 +31,10 @@ TILE_SIZES = {
     "pool_backward": TileSize(2, 128, 1),  # Bins, channels.
     "pool_planar": TileSize(128, 8, 4),  # Bins, channels.
     "pool_planar_backward": TileSize(128, 8, 4),  # Bins, channels.
+    # Filters and motion
+    "correlation": TileSize(128, 8, 4),  # Pixels, displacements.
+    "correlation_backward": TileSize(128, 8, 4),  # Pixels, channels.
+    "upfirdn2d": TileSize(512, 1, 4),  # Output pixels.
     # Point clouds: neighbours and groups
     "furthest_in_registers": TileSize(4096, 1, 16),  # Points; a larger cloud is streamed.
     "furthest_streamed": TileSize(2048, 1, 16),  # Points.
