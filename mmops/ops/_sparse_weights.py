@@ -35,7 +35,9 @@ def record_layout(module: nn.Module, state: Mapping[str, Any], prefix: str, meta
     metadata["weight_layout"] = "mmcv"
 
 
-def in_own_layout(weight: Tensor, shape: torch.Size, key: str, metadata: Mapping[str, Any]) -> Tensor:
+def in_own_layout(
+    weight: Tensor, shape: torch.Size, is_pointwise: bool, key: str, metadata: Mapping[str, Any]
+) -> Tensor:
     """Return a checkpoint's weight for a parameter of `shape`; as it is, if it fits neither layout."""
     if weight.shape != (shape[-1], *shape[:-1]):
         return weight
@@ -53,4 +55,6 @@ def in_own_layout(weight: Tensor, shape: torch.Size, key: str, metadata: Mapping
             )
         if layout != "spconv2":
             return weight
+    if is_pointwise:  # spconv 2 reads this weight's memory as `(in, out)`, whatever its shape says.
+        return weight.reshape(shape)
     return weight.movedim(0, -1).contiguous()

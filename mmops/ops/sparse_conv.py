@@ -153,9 +153,9 @@ class SparseConvolution(SparseModule):
     ) -> None:
         key = prefix + "weight"
         if isinstance(state_dict.get(key), Tensor):
-            state_dict = state_dict | {
-                key: in_own_layout(state_dict[key], self.weight.shape, key, local_metadata)
-            }
+            is_pointwise = self.conv1x1 and (self.subm or max(self.stride) == 1)
+            weight = in_own_layout(state_dict[key], self.weight.shape, is_pointwise, key, local_metadata)
+            state_dict = {**state_dict, key: weight}
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
 
     @torch.no_grad()

@@ -266,6 +266,14 @@ class TestCheckpoints:
         assert state["0.weight"].shape == (16, 3, 3, 3, 4)
         assert_close(loaded(x).features, saved(x).features, rtol=0, atol=0)
 
+    @pytest.mark.parametrize(
+        ("stride", "expected"), [(1, [[0, 1, 2], [3, 4, 5]]), (2, [[0, 2, 4], [1, 3, 5]])]
+    )
+    def test_a_pointwise_weight_is_read_as_spconv_reads_it(self, stride, expected):
+        layer = ops.SparseConv2d(2, 3, 1, stride, bias=False)
+        layer.load_state_dict({"weight": torch.arange(6.0).view(3, 1, 1, 2)})
+        assert layer.weight[0, 0].tolist() == expected
+
     def test_a_shape_that_fits_neither_is_refused(self):
         with pytest.raises(RuntimeError, match="size mismatch for weight"):
             ops.SubMConv3d(4, 16, 3).load_state_dict(self.of_spconv2(ops.SubMConv3d(5, 16, 3)))
