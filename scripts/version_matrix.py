@@ -22,7 +22,7 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "torch2.5": Row("3.10", ("torch==2.5.1", "torchvision==0.20.1", "numpy==1.26.*", "numba==0.59.*")),
+    "torch2.5": Row("3.10", ("torch==2.5.1", "torchvision==0.20.1", "numpy==1.26.*", "numba==0.61.0")),
     "torch2.8": Row("3.13", ("torch==2.8.0", "torchvision==0.23.0", "numpy>=2")),
     "newest": Row("3.12", ("torch", "torchvision", "numpy", "numba")),
 }

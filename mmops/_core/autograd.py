@@ -14,7 +14,7 @@ from mmops._core.op import Args, Definition, memory_format_of
 from mmops._core.select import Route
 
 
-@dataclass(slots=True)
+@dataclass  # Without slots, since the compiler of older torch keeps a weak reference to it.
 class Call:
     """A differentiable call, without its tensors. Backward gets it too.
 

@@ -10,11 +10,13 @@ import torch
 
 import mmops
 from mmops.testing import simulate_mlu
+from tests.versions import needs_torch
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(hasattr(torch, "mlu"), reason="this process has an MLU already")
 
 
+@needs_torch("2.10", "the simulated MLU")
 def test_every_test_that_takes_a_device_passes_on_the_mlu(pytestconfig):
     backends = ["--mmops-backend", "mlu", "--mmops-backend", "reference"]
     # The conformance cases and the tests with the `device` fixture have the device in their ids.
@@ -56,6 +58,7 @@ def test_the_backend_turns_on_when_torch_mlu_finds_a_device(found, reason, tmp_p
         del sys.modules["torch_mlu"], torch.mlu
 
 
+@needs_torch("2.10", "the simulated MLU")
 @pytest.mark.parametrize("devices", [0, -1, 65, 1.5, "2", True])
 def test_a_bad_count_of_devices_changes_nothing(devices):
     with pytest.raises(ValueError, match="devices must be an integer from 1 to 64"):
