@@ -68,8 +68,34 @@ def test_knn_measures_along_every_axis(host_backend, axes):
         assert ops.knn(k, xyz, xyz[:, :70]).mT.tolist() == expected
 
 
+@pytest.mark.parametrize("kind", CLOUDS)
+def test_centres_as_dense_as_the_points_search_together(kind):
+    xyz, centres = CLOUDS[kind](700)[None], CLOUDS[kind](400)[None]
+    expected = torch.tensor(for_each_centre(plain_points.nearest, xyz, centres, 3)).int()
+    for k in (1, 2, 3):
+        assert torch.equal(ops.knn(k, xyz, centres).mT, expected[..., :k])
+
+
 def test_sampling_every_point_takes_each_once():
     assert ops.furthest_point_sample(torch.rand(1, 5000, 3), 5000)[0].sort().values.tolist() == [*range(5000)]
+
+
+def test_samples_past_the_last_point_cost_nothing(host_backend):
+    assert ops.furthest_point_sample(along_x(0, 1, 3), 10**6).count_nonzero() == 2
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_cloud_large_enough_for_thin_slices_and_shared_parts(threads):
+    xyz, before = torch.randint(60, (1, 70_000, 3)) / 8, torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        results = ops.knn(9, xyz, xyz[:, :40]).mT, ops.ball_query(0, 0.25, 9, xyz, xyz[:, -70:])
+        samples = ops.furthest_point_sample(xyz, 64)
+    finally:
+        torch.set_num_threads(before)
+    assert results[0].tolist() == for_each_centre(plain_points.nearest, xyz, xyz[:, :40], 9)
+    assert results[1].tolist() == for_each_centre(plain_points.in_ball, xyz, xyz[:, -70:], 0, 0.25, 9)
+    assert samples[0].tolist() == plain_points.furthest(xyz[0].numpy(), 64)
 
 
 def test_stacked_clouds_are_searched_each_by_itself(host_backend):

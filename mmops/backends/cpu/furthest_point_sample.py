@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._points.clouds import Clouds, Point, as_clouds, point_at
-from mmops.backends.cpu._points.ranking import index_of, lane_max, lane_min
+from mmops.backends.cpu._points.ranking import index_of
 from mmops.backends.cpu._points.tree import (
     BLOCK,
     KEYS,
@@ -35,6 +35,8 @@ from mmops.backends.cpu._simd import (
     Vector,
     first_lane,
     lane_bits,
+    lane_max,
+    lane_min,
     load,
     load_first,
     lowest_bit,
@@ -161,7 +163,7 @@ def _sample_all_points(
         for at in range(0 if is_matrix else size, padded):
             if at >= size or math.isnan(input[origin + at * size + at]):
                 nearest[at] = 0
-        for number in range(1, count):
+        for number in range(1, min(count, size)):
             if is_matrix:
                 largest = _lower_to_row(nearest, input, origin + sample * size, size)
             else:

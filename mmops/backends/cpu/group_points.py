@@ -79,8 +79,8 @@ def _group(
     if features.dim() == 3:
         _move(grouped, features, indices, None, is_backward)
         return
-    point_bounds, centre_bounds = (bounds_of((), each) for each in counts)
-    stack = _Stack(point_bounds, centre_bounds, features.shape[1], indices.shape[1])
+    bounds = bounds_of(features.shape, counts[0]), bounds_of(indices.shape, counts[1])
+    stack = _Stack(*bounds, features.shape[1], indices.shape[1])
     threads = thread_count(_WORK_PER_ELEMENT * grouped.numel())
     run_tasks(_move_stack, threads, flat(grouped), flat(features), flat(indices.int()), stack, is_backward)
 

@@ -65,7 +65,7 @@ def _sample_in_registers(
     x, y, z = load_points(xyz, points, points < size)
     nearest = tl.where(is_finite(x) & is_finite(y) & is_finite(z), float("inf"), 0.0).to(x.dtype)
     sample = tl.full((), 0, tl.int32)
-    for number in range(1, count):
+    for number in range(1, tl.minimum(count, size)):
         own = xyz + sample * 3
         squares = squared_length(x - tl.load(own), y - tl.load(own + 1), z - tl.load(own + 2))
         nearest = tl.where(squares < nearest, squares, nearest)
@@ -96,7 +96,7 @@ def _sample_streamed(
     input += cloud * rows * size
     nearest += cloud * size
     sample = tl.full((), 0, tl.int32)
-    for number in range(1, count):
+    for number in range(1, tl.minimum(count, size)):
         largest, furthest = tl.zeros((BLOCK,), nearest.dtype.element_ty), tl.zeros((BLOCK,), tl.int32)
         for start in range(0, size, BLOCK):
             points = start + tl.arange(0, BLOCK)

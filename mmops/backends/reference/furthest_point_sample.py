@@ -34,7 +34,7 @@ def furthest_point_sample_with_dist(distances: Tensor, count: int) -> Tensor:
 def _sample(distances_from: Callable[[Tensor], Tensor], eligible: Tensor, like: Tensor, count: int) -> Tensor:
     samples = like.new_zeros(len(like), count, dtype=torch.int64)
     nearest = like.new_full(eligible.shape, math.inf).where(eligible, 0)
-    for number in range(1, count):
+    for number in range(1, min(count, eligible.shape[1])):
         nearest = nearest.fmin(distances_from(samples[:, number - 1]))
         furthest, taken = nearest.max(1)
         samples[:, number] = taken.where(furthest > 0, 0)

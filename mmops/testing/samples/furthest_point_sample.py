@@ -47,6 +47,8 @@ def distance_samples(make: Make) -> Iterator[Sample]:
     ties = make.uniform(1, 150, 150, low=1, high=9).floor() * (1 - torch.eye(150))
     yield Sample("many points", (make.coordinate(ties, make.dtype), 8), large=True)
     matrix = make.coordinate([[[0, nan, 1, nan], [nan] * 4, [1, nan, 0, 5], [2, nan, 5, 0]]])
+    ones = make.coordinate([[[1, 2], [2, 3]]])
+    yield Sample("no more samples than points", (ones, 4), expected=torch.tensor([[0, 1, 0, 0]]))
     yield Sample("NaN", (matrix, 4), expected=torch.tensor([[0, 3, 2, 0]]))
 
 

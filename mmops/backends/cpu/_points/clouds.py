@@ -33,7 +33,8 @@ def as_clouds(points: Tensor, dtype: torch.dtype, counts: Tensor | None = None) 
 def bounds_of(shape: tuple[int, ...], counts: Tensor | None) -> Array:
     if counts is None:
         return np.arange(0, (shape[0] + 1) * shape[1], shape[1])
-    return np.concatenate([[0], as_array(counts)]).cumsum()
+    # The op has checked the counts, but a graph may call its backward with any.
+    return np.concatenate([[0], as_array(counts).clip(0, shape[0])]).cumsum().clip(0, shape[0])
 
 
 def largest_of(clouds: Clouds) -> int:

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from mmops.backends.cpu._points.clouds import Clouds, squared_length
-from mmops.backends.cpu._points.ranking import index_of, lane_max, lane_min, precede
+from mmops.backends.cpu._points.ranking import index_of, precede
 from mmops.backends.cpu._points.tree import (
     BLOCK,
     KEYS,
@@ -30,6 +30,8 @@ from mmops.backends.cpu._simd import (
     any_lane,
     first_lane,
     lane_bits,
+    lane_max,
+    lane_min,
     load,
     lowest_bit,
     maximum,

@@ -1,12 +1,10 @@
-"""Ranking the lanes of vectors, and indices that can be ranked beside distances.
+"""Indices that can be ranked beside distances.
 
 A key is an index in the bits of a positive, normal float. Keys compare as their indices do, and are exact
 past 2^24, where a float32's own value is not.
 """
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 from llvmlite import ir
 from numba import types
@@ -24,7 +22,6 @@ from mmops.backends.cpu._simd.codegen import (
     Typer,
     Value,
     Values,
-    emit_shuffle,
 )
 
 _FRACTION_BITS = {32: 23, 64: 52}
@@ -53,27 +50,6 @@ def index_of(typer: Typer, key: Type) -> Lowering:
         return builder.sub(bits, bits.type(1 << _FRACTION_BITS[key.bitwidth]))
 
     return types.int64(key), generate
-
-
-def _across_lanes(beats: str) -> Callable[[Vector], float]:
-    def extreme(typer: Typer, vector: Type) -> Lowering:
-        def generate(context: Context, builder: Builder, _: Signature, args: Values) -> Value:
-            value = args[0]
-            for half in (8, 4, 2, 1):
-                low, high = (
-                    emit_shuffle(builder, range(half), value),
-                    emit_shuffle(builder, range(half, 2 * half), value),
-                )
-                value = builder.select(builder.fcmp_ordered(beats, low, high), low, high)
-            return builder.extract_element(value, INT32(0))
-
-        return vector.dtype(vector), generate
-
-    return intrinsic(extreme)
-
-
-# Of a vector with no NaN.
-lane_min, lane_max = _across_lanes("<"), _across_lanes(">")
 
 
 @step

@@ -21,7 +21,7 @@ from mmops.backends.cpu._points.candidates import (
     write_sorted,
 )
 from mmops.backends.cpu._points.clouds import Clouds, Point, is_finite, point_at
-from mmops.backends.cpu._points.ranking import lane_min, precede
+from mmops.backends.cpu._points.ranking import precede
 from mmops.backends.cpu._points.tree import (
     BLOCK,
     KEYS,
@@ -43,6 +43,7 @@ from mmops.backends.cpu._simd import (
     any_lane,
     first_lane,
     lane_bits,
+    lane_min,
     load,
     lowest_bit,
     splat,

@@ -16,12 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mmops.backends.cpu._points.clouds import Clouds, Point, is_finite, largest_of, point_at, squared_length
-from mmops.backends.cpu._points.ranking import index_of, key_of, lane_max, lane_min
+from mmops.backends.cpu._points.ranking import index_of, key_of
 from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._runtime.scratch import indices, scratch
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
-from mmops.backends.cpu._simd import LANES, Vector, load, maximum, minimum, splat, store
+from mmops.backends.cpu._simd import LANES, Vector, lane_max, lane_min, load, maximum, minimum, splat, store
 
 BLOCK = 4 * LANES
 KEYS = 3 * LANES

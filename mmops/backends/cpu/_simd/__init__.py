@@ -18,6 +18,7 @@ from mmops.backends.cpu._simd.lanes import (
     interleave,
     lane_bits,
     lane_max,
+    lane_min,
     lane_sum,
     lowest_bit,
     row_sums,
@@ -38,7 +39,7 @@ from mmops.backends.cpu._simd.vectors import (
 
 __all__ = [
     "LANES", "Mask", "Real", "Vector", "any_lane", "append_lanes", "deinterleave", "exp_negative",
-    "first_lane", "floor", "fma", "interleave", "is_nan", "lane_bits", "lane_max", "lane_sum", "load",
-    "load_first", "log1p_unit", "lowest_bit", "maximum", "minimum", "prefetch", "row_sums", "splat", "store",
-    "store_first", "where", "whole_vectors",
+    "first_lane", "floor", "fma", "interleave", "is_nan", "lane_bits", "lane_max", "lane_min", "lane_sum",
+    "load", "load_first", "log1p_unit", "lowest_bit", "maximum", "minimum", "prefetch", "row_sums", "splat",
+    "store", "store_first", "where", "whole_vectors",
 ]  # fmt: skip

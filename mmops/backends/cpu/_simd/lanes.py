@@ -68,18 +68,27 @@ def lane_sum(typer: Typer, vector: Type) -> Lowering:
     return vector.dtype(vector), generate
 
 
+def _extreme_lane(vector: Type, beats: str) -> Lowering:
+    def generate(context: Context, builder: Builder, _: Signature, args: Values) -> Value:
+        (best,) = args
+        for half in (8, 4, 2, 1):
+            low, high = (emit_shuffle(builder, range(start, start + half), best) for start in (0, half))
+            best = builder.select(builder.fcmp_ordered(beats, low, high), low, high)
+        return builder.extract_element(best, INT32(0))
+
+    return vector.dtype(vector), generate
+
+
 @intrinsic
 def lane_max(typer: Typer, vector: Type) -> Lowering:
     """Return the largest lane, of a vector that has no NaN."""
+    return _extreme_lane(vector, ">")
 
-    def generate(context: Context, builder: Builder, _: Signature, args: Values) -> Value:
-        (most,) = args
-        for distance in (8, 4, 2, 1):
-            other = emit_shuffle(builder, [lane ^ distance for lane in range(LANES)], most)
-            most = builder.select(builder.fcmp_ordered(">", other, most), other, most)
-        return builder.extract_element(most, INT32(0))
 
-    return vector.dtype(vector), generate
+@intrinsic
+def lane_min(typer: Typer, vector: Type) -> Lowering:
+    """Return the smallest lane, of a vector that has no NaN."""
+    return _extreme_lane(vector, "<")
 
 
 @intrinsic
