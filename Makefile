@@ -4,10 +4,13 @@ BIN := $(VENV)/bin
 # The workers share the cores, so a thread that spins while it waits would take time from the others.
 PARALLEL_PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test test-cuda test-clients test-versions test-pyinstaller lint bench docs
+.PHONY: demo demo-lidar test test-cuda test-clients test-versions test-pyinstaller lint bench docs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/detect_coins.py
+
+demo-lidar: $(VENV)/.demo
+	$(BIN)/python examples/detect_cars.py
 
 test: lint
 	$(PARALLEL_PYTEST) --ignore=tests/cuda
