@@ -35,7 +35,7 @@ def load_config(name: str | Path) -> Config:
 
 def small_model(config: Config) -> Any:
     """Return a config's model with a small grid, few points and few boxes. The layers stay as they are."""
-    layer = config.model.get("data_preprocessor", {}).get("voxel_layer") or {}
+    layer = config.model.get("data_preprocessor", {}).get("voxel_layer") or config.model
     model = mmdet_models.without_downloads(config.model)
     model = _shrunk(model, layer.get("voxel_size", [None])[0])
     return mmdet_models.made_small(model, keep=_POINT_COUNTS)

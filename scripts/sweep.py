@@ -50,6 +50,8 @@ def failure(error: Exception) -> Result:
     status = "failed"
     if any(frame.filename.startswith(_MMOPS) for frame in frames):
         status = "failed in mmops"
+    elif "NVIDIA driver" in message or "not compiled with CUDA" in message:
+        status = "needs a GPU"
     elif isinstance(error, ImportError) or "install" in message or "mmpretrain." in message:
         status = "needs another package"
     where = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames[-4:]]

@@ -36,7 +36,7 @@ def roiaware_pool3d(
     return pooled
 
 
-@fast_and_exact(roiaware_pool3d)
+@fast_and_exact(roiaware_pool3d, stand_ins=True)
 def roiaware_pool3d_backward(
     grad_output: Tensor, rois: Tensor, points: Tensor, features: Tensor, *options: Any, exact: bool
 ) -> Tensor:

@@ -52,7 +52,7 @@ def _choose(
 ) -> None:
     own = tl.program_id(0).to(tl.int64)
     box, cloud = load_box(prepared, own), points + own // boxes * count * 3
-    start, total = tl.full((), 0, tl.int64), 0
+    start, total = tl.full((), 0, tl.int64), tl.full((), 0, tl.int32)
     while (start < count) & (total < samples):
         point = start + tl.arange(0, BLOCK)
         x, y, z = load_points(cloud, point, point < count)
