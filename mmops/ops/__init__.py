@@ -61,6 +61,7 @@ from mmops.ops.points_in_boxes import points_in_boxes_all, points_in_boxes_cpu, 
 from mmops.ops.points_sampler import PointsSampler
 from mmops.ops.psa_mask import PSAMask
 from mmops.ops.python_function import python_function
+from mmops.ops.riroi_align_rotated import RiRoIAlignRotated, riroi_align_rotated
 from mmops.ops.roi_align import RoIAlign, roi_align
 from mmops.ops.roi_align_rotated import RoIAlignRotated, roi_align_rotated
 from mmops.ops.roi_pool import RoIPool, roi_pool
@@ -120,6 +121,7 @@ __all__ = [
     "PSAMask",
     "PointsSampler",
     "QueryAndGroup",
+    "RiRoIAlignRotated",
     "RoIAlign",
     "RoIAlignRotated",
     "RoIAwarePool3d",
@@ -196,6 +198,7 @@ __all__ = [
     "points_in_boxes_part",
     "python_function",
     "rel_roi_point_to_rel_img_point",
+    "riroi_align_rotated",
     "roi_align",
     "roi_align_rotated",
     "roi_pool",

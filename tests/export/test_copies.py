@@ -65,6 +65,7 @@ CASES = {
     "ModulatedDeformRoIPoolPack": ((2, 9, 8, 0.25), pooling),
     "MultiScaleDeformableAttention": ((9, 3, 1), attention_inputs),
     "PSAMask": (("collect", 3), lambda x: (x,)),
+    "RiRoIAlignRotated": ((2, 0.25, 0, 3), lambda x: (x, torch.cat([rois(3), randn(3, 1)], 1))),
     "RoIAlign": ((2, 0.25), pooling),
     "RoIAlignRotated": ((2, 0.25), lambda x: (x, torch.cat([rois(3), randn(3, 1)], 1))),
     "RoIPool": ((2, 0.25), pooling),

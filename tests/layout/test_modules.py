@@ -29,6 +29,7 @@ ON_MAPS = {
     "RoIAlign": lambda: (ops.RoIAlign(2), ROIS),
     "RoIPool": lambda: (ops.RoIPool(2), ROIS),
     "SimpleRoIAlign": lambda: (ops.SimpleRoIAlign(2, 1.0), ROIS),
+    "RiRoIAlignRotated": lambda: (ops.RiRoIAlignRotated(2, 1.0), ROTATED_ROIS),
     "RoIAlignRotated": lambda: (ops.RoIAlignRotated(2, 1.0), ROTATED_ROIS),
     "DeformRoIPool": lambda: (ops.DeformRoIPool(2), ROIS),
     "DeformRoIPoolPack": lambda: (ops.DeformRoIPoolPack(2, 8, 4), ROIS),
