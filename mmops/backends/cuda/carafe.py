@@ -147,40 +147,40 @@ def _reassemble(
     masks: tl.tensor,
     height: tl.int32,
     width: tl.int32,
-    CHANNELS: tl.constexpr,
-    GROUPS: tl.constexpr,
+    channels: tl.tensor,
+    groups: tl.int32,
     SIZE: tl.constexpr,
     scale: tl.int32,
     PIXELS: tl.constexpr,
     PLANES: tl.constexpr,
     PLANAR: tl.constexpr,
 ) -> None:
-    """`CHANNELS` are those of one group.
+    """`channels` are those of one group.
 
     With a constant `scale`, Triton would pair the subpixels' loads, and pass masks through shared memory.
     """
-    tile = _own_tile(height, width, CHANNELS, scale * scale, PIXELS, PLANES)
+    tile = _own_tile(height, width, channels, scale * scale, PIXELS, PLANES)
     area, large_area = (height * width).to(tl.int64), (height * width).to(tl.int64) * (scale * scale)
     target = _output_pixel(tile.y, tile.x, tile.subpixel, width, scale)
-    STEP: tl.constexpr = 1 if PLANAR else GROUPS * CHANNELS
+    stride = 1 if PLANAR else groups * channels
     if PLANAR:
-        features += (tile.group * CHANNELS + tile.plane) * area
-        output += (tile.group * CHANNELS + tile.plane) * large_area
+        features += (tile.group * channels + tile.plane) * area
+        output += (tile.group * channels + tile.plane) * large_area
     else:
-        features += tile.group // GROUPS * area * STEP + tile.group % GROUPS * CHANNELS + tile.plane
-        output += tile.group // GROUPS * large_area * STEP + tile.group % GROUPS * CHANNELS + tile.plane
-    features += tile.pixel.to(tl.int64) * STEP
+        features += tile.group // groups * area * stride + tile.group % groups * channels + tile.plane
+        output += tile.group // groups * large_area * stride + tile.group % groups * channels + tile.plane
+    features += tile.pixel.to(tl.int64) * stride
     masks += tile.group * (SIZE * SIZE) * large_area + target
-    real, used = tile.real & (tile.subpixel < scale * scale), tile.plane < CHANNELS
+    real, used = tile.real & (tile.subpixel < scale * scale), tile.plane < channels
     total = zero_sums((PLANES, _SUBPIXELS, PIXELS), features)
     for row in range(SIZE):
         for column in range(SIZE):
             down, right = row - SIZE // 2, column - SIZE // 2
             inside = used & _on_map(tile, down, right, height, width)
-            value = load_widened(features + (down * width.to(tl.int64) + right) * STEP, inside)
+            value = load_widened(features + (down * width.to(tl.int64) + right) * stride, inside)
             weight = tl.load(masks + (row * SIZE + column) * large_area, real, other=0.0)
             total = tl.fma(value, weight.to(total.dtype), total)
-    tl.store(output + target.to(tl.int64) * STEP, total, real & used)
+    tl.store(output + target.to(tl.int64) * stride, total, real & used)
 
 
 @kernel
@@ -190,8 +190,8 @@ def _features_gradient(
     masks: tl.tensor,
     height: tl.int32,
     width: tl.int32,
-    CHANNELS: tl.constexpr,
-    GROUPS: tl.constexpr,
+    channels: tl.int32,
+    groups: tl.int32,
     SIZE: tl.constexpr,
     scale: tl.int32,
     PIXELS: tl.constexpr,
@@ -199,9 +199,9 @@ def _features_gradient(
     SCALE: tl.constexpr,
 ) -> None:
     """Visit each output whose window holds the pixel."""
-    tile = _own_tile(height, width, CHANNELS, 1, PIXELS, PLANES)
+    tile = _own_tile(height, width, channels, 1, PIXELS, PLANES)
     area, large_area = (height * width).to(tl.int64), (height * width).to(tl.int64) * (scale * scale)
-    channel, used = tile.group * CHANNELS + tile.plane, tile.plane < CHANNELS
+    channel, used = tile.group * channels + tile.plane, tile.plane < channels
     grad_output += channel * large_area
     total = zero_sums((PLANES, 1, PIXELS), grad_features)
     for tap in range(SIZE * SIZE):
@@ -223,8 +223,8 @@ def _masks_gradient(
     features: tl.tensor,
     height: tl.int32,
     width: tl.int32,
-    CHANNELS: tl.constexpr,
-    GROUPS: tl.constexpr,
+    channels: tl.int32,
+    groups: tl.int32,
     SIZE: tl.constexpr,
     scale: tl.int32,
     PIXELS: tl.constexpr,
@@ -238,8 +238,10 @@ def _masks_gradient(
     down, right = tile.plane // SIZE - SIZE // 2, tile.plane % SIZE - SIZE // 2
     inside, source = used & _on_map(tile, down, right, height, width), tile.pixel + down * width + right
     total = zero_sums((PLANES, _SUBPIXELS, PIXELS), features)
-    for channel in range(CHANNELS):
-        value = load_widened(features + (tile.group * CHANNELS + channel) * area + source, inside)
-        upstream = load_widened(grad_output + (tile.group * CHANNELS + channel) * large_area + target, real)
+    channel = 0
+    while channel < channels:
+        value = load_widened(features + (tile.group * channels + channel) * area + source, inside)
+        upstream = load_widened(grad_output + (tile.group * channels + channel) * large_area + target, real)
         total = tl.fma(value, upstream, total)
+        channel += 1
     tl.store(grad_masks + (tile.group * (SIZE * SIZE) + tile.plane) * large_area + target, total, real & used)

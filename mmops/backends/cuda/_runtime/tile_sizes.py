@@ -21,7 +21,7 @@ TILE_SIZES = {
     "transpose": TileSize(64, 64, 8),  # Of a matrix.
     "carafe": TileSize(32, 64, 8),  # Source pixels, channels.
     "carafe_planar": TileSize(128, 8, 4),  # Source pixels, channels.
-    "carafe_features_backward": TileSize(128, 16, 4),  # Source pixels, channels.
+    "carafe_features_backward": TileSize(128, 8, 4),  # Source pixels, channels.
     "carafe_masks_backward": TileSize(128, 8, 4),  # Source pixels, taps.
     "deform_conv": TileSize(16, 64, 4),  # Samples, channels.
     "deform_conv_backward": TileSize(8, 64, 4),  # Samples, channels.
