@@ -67,6 +67,28 @@ def test_writing_a_row_changes_that_row_alone():
         assert names["TILE_SIZES"] == {**TILE_SIZES, row: (3, 5, 7)}
 
 
+def test_the_script_tunes_the_rows_that_are_read_and_writes_them(row, tmp_path, monkeypatch, capsys):
+    table = tmp_path / "tile_sizes.py"
+    table.write_text('{"toy": TileSize(16, 16, 4),  # Rows (of toys).\n}')
+    timer = distance_from((32, 16, 2), row)
+    monkeypatch.setattr(tile_sizes, "__file__", str(table))
+    monkeypatch.setattr("sys.argv", ["tune_tiles", "--write", "toy", "nms"])
+    monkeypatch.setattr("triton.testing.do_bench", lambda call, return_mode: timer(call))
+    monkeypatch.setattr(tune_tiles, "find_workloads", lambda *_: [])
+    monkeypatch.setattr(
+        tune_tiles, "further_calls", lambda device: [lambda: torch.tensor(len(TILE_SIZES[row]))]
+    )
+    with mock.patch.multiple(
+        "torch.cuda", is_available=lambda: True, current_device=int, get_device_name=str
+    ):
+        tune_tiles.main()
+    assert table.read_text() == '{"toy": TileSize(32, 16, 2),  # Rows (of toys).\n}'
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "toy: (16, 16, 4) -> (32, 16, 2), 0.33 of the time",
+        "nms: no call reads it",
+    ]
+
+
 @pytest.mark.parametrize(
     ("argument", "message"), [("nms", "finds no CUDA device"), ("mns", "unknown row 'mns'")]
 )
