@@ -101,9 +101,10 @@ def _out_shape(shape: Sequence[int], steps: Sequence[Sequence[int]], kind: str) 
 
 def check_geometry(geometry: Geometry, batch_size: int) -> None:
     """Raise unless the options agree with each other, and the grids are within the limits."""
-    shape, out_shape, kernel, stride, padding, dilation = [list(each) for each in geometry[:6]]
-    axes, kind = len(as_spatial_shape(shape)), geometry.kind
-    is_whole = all(len(each) == axes for each in geometry[:6]) and kind in KINDS
+    *sizes, kind = geometry  # Older versions of dynamo can't slice a named tuple.
+    shape, out_shape, kernel, stride, padding, dilation = [list(each) for each in sizes]
+    axes = len(as_spatial_shape(shape))
+    is_whole = all(len(each) == axes for each in sizes) and kind in KINDS
     if not is_whole or min(kernel + stride + dilation) < 1 or min([batch_size, *padding]) < 0:
         raise ValueError(f"a batch of {batch_size} and {geometry} describe no convolution")
     if min(out_shape) < 1:

@@ -76,7 +76,8 @@ class SparseSequential(SparseModule):
 
     def forward(self, input: Any) -> Any:
         is_eager = not torch.compiler.is_compiling()
-        for name, module in zip(self._modules, self, strict=True):
+        for name, module in self._modules.items():
+            assert module is not None
             if not isinstance(input, SparseConvTensor):
                 input = module(input)
             elif isinstance(module, SparseModule):
