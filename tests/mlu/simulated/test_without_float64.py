@@ -6,8 +6,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import mmops
+from mmops._core import registry
 from mmops.cli import main
 from mmops.testing import calls
+from mmops.testing.sample import Make, inputs_of
 from mmops.testing.targets import why_lacking
 
 MLU = torch.device("mlu:1")
@@ -45,3 +48,22 @@ def test_a_device_that_narrows_the_dtype_lacks_it():
 def test_a_device_that_computes_nothing_is_not_excused():
     with Lacking(torch.float64, torch.float32), pytest.raises(TypeError, match="Cannot convert"):
         why_lacking(MLU, torch.float64)
+
+
+class LackingInKernels(Lacking):
+    """A mode is off inside an op of `torch.library`, so this one switches itself on again."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace != "mmops":
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        with self:
+            return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1), *args, **kwargs)
+
+
+@pytest.mark.parametrize("name", mmops.list_ops())
+def test_the_reference_needs_no_float64(name):
+    inputs = inputs_of(name)
+    with LackingInKernels(torch.float64):
+        sample = next(iter(inputs.build_samples(Make(MLU, inputs.dtypes[0])).values()))
+        outcome = calls.run(registry.get_op(name), "reference", sample)
+    assert all(each.dtype != torch.float64 for each in calls.tensors_in((outcome.result, outcome.gradients)))
