@@ -10,6 +10,7 @@ from mmops.testing import assert_close
 from mmops.testing.sample import Make, inputs_of
 from mmops.testing.targets import temporary_backend
 from tests.export.models import MODELS, Pooling, TwoStages, outputs_and_gradients, randomised, rois
+from tests.versions import needs_torch
 
 pytestmark = pytest.mark.usefixtures("data_dependent_sizes")
 
@@ -76,6 +77,7 @@ def test_a_pin_reaches_a_compiled_graph_and_its_backward_and_then_ends(spy):
         assert spy == ["forward", "backward"] * pinned and len(output) == count
 
 
+@needs_torch("2.8", "a pin inside a whole graph")
 def test_a_pin_inside_compiled_code(spy):
     @torch.compile(backend="aot_eager", fullgraph=True)
     def pool_twice(input, boxes):
@@ -114,7 +116,14 @@ TRACEABLE = [
 ]
 
 
-@pytest.mark.parametrize("name", TRACEABLE)
+# Older compilers break the graph at these functions' arithmetic on options.
+LEAST_TORCH = {"voxelization": "2.8", "dynamic_voxelization": "2.8", "sparse_rulebook": "2.9"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=needs_torch(LEAST_TORCH.get(name, "2.5"), "one graph")) for name in TRACEABLE],
+)
 def test_every_function_traces_whole_with_dynamic_sizes(name):
     function, inputs = registry.get_op(name).public, inputs_of(name)
     sample = next(iter(inputs.build_samples(Make("cpu", inputs.dtypes[0])).values()))

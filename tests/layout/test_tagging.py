@@ -126,7 +126,7 @@ def test_further_axes_keep_their_names():
 
 
 def test_compiles_whole_with_tagged_input_and_output():
-    nchw = Layout("NCHW")
+    nchw = Layout("NCHW") if torch.__version__ >= "2.9" else "NCHW"  # Older compilers take no `str` subclass.
 
     def pool(x, rois):
         inside = ops.roi_align(LayoutTensor(x.data * 2, x.layout), rois, 2)
