@@ -63,7 +63,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: python -m pip install --editable ".[bench]" pytest
+      - run: python -m pip install --editable ".[bench,demo]" pytest
       - run: mmops info
       - run: mmops check cpu
       - run: mmops check reference --device cpu
