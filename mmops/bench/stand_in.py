@@ -38,6 +38,9 @@ class IdleDriver:
         """Return the module, the function, its registers and spills, and its most threads."""
         return None, 0, 0, 0, 1024
 
+    def unload_module(self, module: int) -> None:
+        """Triton asks the active driver when it frees a kernel, whichever driver loaded that."""
+
     def launcher_cls(self, *compiled: Any) -> Callable[..., None]:
         return lambda *args: None
 
