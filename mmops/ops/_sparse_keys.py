@@ -54,8 +54,8 @@ def inverted_rulebook(input: SparseConvTensor, kernel_size: list[int], key: Hash
     built = rulebook.geometry
     _check_taps(key, built, kernel_size)
     _check_sites(input, key, rulebook.out_indices.shape[0], built.out_shape)
-    in_shape, out_shape, *options = built
-    geometry = Geometry(out_shape, in_shape, *options)
+    options = built.kernel_size, built.stride, built.padding, built.dilation, built.kind
+    geometry = Geometry(built.out_shape, built.in_shape, *options)
     return Rulebook(rulebook.in_indices, rulebook.out_indices, rulebook.targets, rulebook.sources, geometry)
 
 
