@@ -12,7 +12,9 @@ demo: $(VENV)/.demo
 demo-lidar: $(VENV)/.demo
 	$(BIN)/python examples/detect_cars.py
 
+# Warming first keeps the workers from each compiling the same kernels.
 test: lint
+	$(BIN)/mmops warm
 	$(PARALLEL_PYTEST) --ignore=tests/cuda
 
 # On the GPU if there is one, and else in the PTX emulator, which needs g++.
