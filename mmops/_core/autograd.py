@@ -89,7 +89,7 @@ def _first_derivative(call: Call, needs_grad: list[bool], tensors: Sequence[Any]
         call.route is not None
         and not torch.compiler.is_compiling()
         and all([each is None or type(each) in eager.PLAIN_TYPES for each in tensors])  # noqa: C419
-        and not eager.is_watched(tensors)
+        and not torch_private.is_watched(tensors)
     ):
         return _run_backward(call, needs_grad, tensors, False)
     upstream, args, saved = _split(call, tensors)

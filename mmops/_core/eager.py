@@ -1,29 +1,18 @@
-"""Torch's state around an eager call: whether something watches it, autocast, and `torch.compile`."""
+"""Torch's state around an eager call: autocast and `torch.compile`."""
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function_unary
 
-from mmops._core import torch_private
 from mmops._core.op import Function
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def is_watched(tensors: Sequence[Tensor | None]) -> bool:
-    """Tell whether a call on tensors of the plain types must still go through `torch.library`."""
-    return (
-        torch_private.needs_dispatcher(tensors)
-        or has_torch_function_unary(tensors[0])
-        or torch.jit.is_tracing()
-    )
 
 
 @functools.cache

@@ -108,7 +108,10 @@ def _call_eagerly(op: TensorOp, args: Args) -> Any:
         _refuse_tangents(op, args)
     types, count = tuple(map(type, args)), len(op.tensors)
     lists, tensors = _find_lists(op, types), args[:count]
-    if lists is None or eager.is_watched(tensors) or not (device_type := eager.autocast_type(args[0].device)):
+    device_type = None
+    if lists is not None and not torch_private.is_watched(tensors):
+        device_type = "cpu" if args[0].is_cpu else eager.autocast_type(args[0].device)
+    if device_type is None:
         if op.differentiable and torch_private.is_transformed(tensors):
             return autograd.Transformed.apply(
                 autograd.Call(op, op.overloads, args[count:], pin.name), *tensors

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function_unary
 
 Result = TypeVar("Result")
 
@@ -32,6 +33,7 @@ def _probe(path: str) -> Any:
 _dispatch_modes = _probe("torch._C:_len_torch_dispatch_stack")
 _transforms_active = _probe("torch._C:_are_functorch_transforms_active")
 _profiling = _probe("torch._C:_autograd._profiler_enabled")
+_tracing = _probe("torch._C:_is_tracing")
 _has_storage = _probe("torch._C:_has_storage")
 _is_zero_tensor = _probe("torch._C:TensorBase._is_zerotensor")
 _HAS_SHORT_PATH = None not in PROBED.values()
@@ -50,16 +52,19 @@ _IndexKey = _probe("torch.utils._pytree:SequenceKey")
 assert_in_graph = _probe("torch:_assert_async")
 
 
-def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
-    """Tell whether a mode, a transform or the profiler must see a call, or a tensor is not in its memory."""
-    if not _HAS_SHORT_PATH or _dispatch_modes() or _transforms_active() or _profiling():
+def is_watched(tensors: Sequence[Tensor | None]) -> bool:
+    """Tell whether a call on tensors of the plain types must still go through `torch.library`.
+
+    It must if a mode, a transform, a tracer or the profiler is on, or a tensor's memory is not its value.
+    """
+    if not _HAS_SHORT_PATH or _dispatch_modes() or _transforms_active() or _profiling() or _tracing():
         return True
     for each in tensors:
         if each is not None and (
             each.is_neg() or each.is_conj() or not _has_storage(each) or _is_zero_tensor(each)
         ):
             return True
-    return False
+    return has_torch_function_unary(tensors[0])
 
 
 def is_transformed(tensors: Sequence[Tensor | None]) -> bool:
