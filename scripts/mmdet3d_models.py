@@ -58,6 +58,8 @@ def _shrunk_setting(key: str, value: Any, voxel_side: float | None) -> Any:
         return _fewer(value)
     if key in _LIMITS and value is not None:
         return min(value, _LIMITS[key])
+    if key in ("pos_distance_thr", "neg_distance_thr"):  # Some of the few proposals must match a box.
+        return max(value, 1.0)
     if key == "block_size":  # A segmentor predicts a window at a time, and these cover a scene in a few.
         return _SIDE
     if key == "n_voxels":  # Those that images are projected to.

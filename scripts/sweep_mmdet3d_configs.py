@@ -4,7 +4,7 @@
 
 Each result is appended to the file at once, and a second run goes on where the first stopped. Configs with
 the same model are stepped once, on a small grid, small clouds and small images. Those that need TorchSparse,
-MinkowskiEngine or spconv are counted apart. Nothing is downloaded.
+MinkowskiEngine or a GPU are counted apart. Nothing is downloaded.
 """
 
 from __future__ import annotations
@@ -18,32 +18,15 @@ from scripts import mmdet3d_models, mmdet_models, sweep
 # isort: split
 from scripts import mmdet3d_inputs
 
-_DETECTORS_2D = ("MaskRCNN", "CascadeRCNN", "HybridTaskCascade")
-
 
 def try_model(model_config: Any, config: Config) -> sweep.Result:
     try:
-        if model_config["type"] in _DETECTORS_2D:
-            with mmdet_models.as_in_a_runner("mmdet"):
-                _step(
-                    mmdet_models.build(model_config),
-                    *[mmdet_models.images(count, 64, 64) for count in (2, 1)],
-                )
-        else:
-            model = mmdet3d_models.build(model_config)
-            _step(
-                model,
-                mmdet3d_inputs.batch(config, 2, training=True),
-                mmdet3d_inputs.batch(config, 1, training=False),
-            )
+        model = mmdet3d_models.build(model_config)
+        mmdet_models.train_step(model, mmdet3d_inputs.batch(config, 2, training=True))
+        mmdet_models.predict(model, mmdet3d_inputs.batch(config, 1, training=False))
     except Exception as error:
         return sweep.failure(error)
     return {"status": "passed"}
-
-
-def _step(model: Any, train: dict[str, Any], test: dict[str, Any]) -> None:
-    mmdet_models.train_step(model, train)
-    mmdet_models.predict(model, test)
 
 
 if __name__ == "__main__":
