@@ -118,6 +118,16 @@ def test_distances_are_scipys(host_backend):
     )
 
 
+@pytest.mark.parametrize("sources", [0, 2, 40])
+def test_three_nn_counts_every_column(sources):
+    target, source = torch.rand(2, 9, 4), torch.rand(2, sources, 4)
+    distances, indices = ops.three_nn(target, source)
+    expected = (target[:, :, None] - source[:, None]).norm(dim=3).topk(min(sources, 3), largest=False)
+    padding = (0, max(3 - sources, 0))
+    torch.testing.assert_close(distances, torch.nn.functional.pad(expected.values, padding, value=torch.inf))
+    assert torch.equal(indices, torch.nn.functional.pad(expected.indices, padding).int())
+
+
 def test_three_nn_has_no_gradient():
     assert not ops.three_nn(torch.rand(1, 4, 3, requires_grad=True), torch.rand(1, 4, 3))[0].requires_grad
 
