@@ -34,6 +34,7 @@ def test_a_count_that_changes_down_to_one_and_none():
 
 
 @pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler on the CPU")
+@needs_torch("2.8", "Inductor's right reading of a column of rows that depend on data")
 def test_inductor_with_nms_that_keeps_many_one_and_none():
     model = randomised(TwoStages())
     compiled = torch.compile(model, fullgraph=True, dynamic=True)

@@ -9,6 +9,7 @@ import torch
 from mmops.layout import Batch, LayoutTensor
 from mmops.ops import flip
 from mmops.testing import assert_close
+from tests.versions import needs_torch
 
 
 def pixels(*shape):
@@ -81,6 +82,7 @@ def test_an_empty_batch_keeps_its_layout():
     assert_close(flip(Batch([], "CHW"), True), Batch([], "CHW"))
 
 
+@needs_torch("2.9", "a Batch inside a whole graph")
 def test_compiles_on_a_batch():
     def mirror(batch):
         return flip(batch, [True, False], True)
