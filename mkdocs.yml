@@ -15,6 +15,7 @@ nav:
   - cpu.md
   - cuda.md
   - mlu.md
+  - platforms.md
   - benchmarks.md
   - architecture.md
   - adding-an-op.md
