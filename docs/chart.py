@@ -30,7 +30,7 @@ def main() -> None:
     bars = axes.barh(list(HEADLINES.values()), [each["ratio"] - 1 for each in shown], left=1, color="#2a6f97")
     axes.bar_label(bars, labels, padding=4)
     axes.set(xscale="log", xlim=(1, 8 * max(each["ratio"] for each in shown)))
-    axes.set_xlabel(f"times as fast as the fastest peer ({report['hardware']}, {report['threads']} threads)")
+    axes.set_xlabel(f"times as fast as the peer named ({report['hardware']}, {report['threads']} threads)")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
