@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -15,6 +16,7 @@ from mmops.ops.knn import knn
 __all__ = ["chamfer_distance"]
 
 
+@functools.partial(with_layouts, inputs={"xyz1": "N??", "xyz2": "N??"}, outputs=[("N?", "xyz1")] * 4)
 def chamfer_distance(xyz1: Tensor, xyz2: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Measure from each point of two sets to the nearest point of the other set. It runs on `knn`.
 
@@ -30,9 +32,6 @@ def chamfer_distance(xyz1: Tensor, xyz2: Tensor) -> tuple[Tensor, Tensor, Tensor
     first, second = functional.pad(xyz1.detach(), (0, 1)), functional.pad(xyz2.detach(), (0, 1))
     nearest1, nearest2 = knn(1, second, first).squeeze(1), knn(1, first, second).squeeze(1)
     return _to_nearest(xyz1, xyz2, nearest1), _to_nearest(xyz2, xyz1, nearest2), nearest1, nearest2
-
-
-chamfer_distance = with_layouts(chamfer_distance, {"xyz1": "N??", "xyz2": "N??"}, [("N?", "xyz1")] * 4)
 
 
 def _to_nearest(points: Tensor, others: Tensor, nearest: Tensor) -> Tensor:

@@ -97,7 +97,9 @@ def _reshaped(op: TensorOp, args: Args) -> Iterator[tuple[str, Args]]:
         tensor = args[at]
         if tensor is not None:
             changes = {"another axis": tensor.unsqueeze(-1)}
-            for axis in range(tensor.dim()):
-                changes[f"a longer axis {axis}"] = torch.cat([tensor, tensor.narrow(axis, 0, 1)], axis)
+            for axis, size in enumerate(tensor.shape):
+                changes[f"a longer axis {axis}"] = torch.cat(
+                    [tensor, tensor.narrow(axis, 0, min(size, 1))], axis
+                )
             for change, changed in changes.items():
                 yield f"{spec.name} with {change}", (*args[:at], changed, *args[at + 1 :])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mmops._core import run
+from tests.compat.conftest import installed, models  # noqa: F401 (fixtures)
 
 
 class Stepped(NamedTuple):

@@ -54,13 +54,18 @@ DETECTORS = [
 ]
 
 
+def shown(default):
+    """One of mmcv's defaults is a NumPy float."""
+    return repr(float(default) if isinstance(default, float) else default)
+
+
 def parameters(target):
     """Return the names and defaults of a function's or a class's arguments."""
     # A bound `Function.apply` takes what `forward` takes after its context.
     owner = target if inspect.isclass(target) else getattr(target, "__self__", None)
     is_function = hasattr(owner, "_backward_cls")
     found = list(inspect.signature(owner.forward if is_function else target).parameters.values())
-    return [(p.name, None if p.default is p.empty else repr(p.default)) for p in found[is_function:]]
+    return [(p.name, None if p.default is p.empty else shown(p.default)) for p in found[is_function:]]
 
 
 def detector_without_weights(name):

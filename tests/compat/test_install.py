@@ -102,14 +102,14 @@ def test_autograd_functions_apply_their_op():
 
 def test_a_missing_op_imports_and_raises_when_used():
     from mmcv._ext import nms as compiled_nms
-    from mmcv.ops import TINShift, pixel_group
+    from mmcv.ops import BorderAlign, convex_iou
     from mmcv.ops.prroi_pool import PrRoIPool
 
-    class Block(TINShift):
+    class Block(BorderAlign):
         pass
 
     assert not isinstance(nn.ReLU(), PrRoIPool)
-    uses = {"pixel_group": pixel_group, "PrRoIPool": PrRoIPool, "TINShift": Block, "_ext.nms": compiled_nms}
+    uses = {"convex_iou": convex_iou, "PrRoIPool": PrRoIPool, "BorderAlign": Block, "_ext.nms": compiled_nms}
     for name, use in uses.items():
         with pytest.raises(NotImplementedError, match=rf"does not have mmcv\S*{name}\. .*docs/migration\.md"):
             use(1, size=2)

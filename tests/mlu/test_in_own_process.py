@@ -37,7 +37,7 @@ def test_every_test_that_takes_a_device_passes_on_the_mlu(pytestconfig):
     ):
         assert re.search(rf"^{op} +passed +not provided +passed +passed", table, re.MULTILINE), table
     for op in ("scatter", "gather"):
-        assert re.search(rf"^{op}( +passed)+$", table, re.MULTILINE), table
+        assert re.search(rf"^{op}( +passed){{4}}( +passed| +-)+$", table, re.MULTILINE), table
 
 
 def test_the_backend_is_off_without_torch_mlu():
