@@ -24,6 +24,19 @@ WEIGHTED = ("modulated_deform_conv2d", "multi_scale_deform_attn")
 STRIDES = [torch.clone, calls.channels_last, calls.reversed_strides, calls.with_gaps]
 
 
+@pytest.fixture(autouse=True)
+def served(request):
+    """An op may have only a `reference` kernel. It then falls back, and is left out where `cpu` is pinned."""
+    options = request.node.callspec.params
+    if registry.get_backend("cpu").find_kernel(options["name"]):
+        yield
+    elif options.get("host_backend") == "cpu" or request.node.originalname.endswith("on_the_cpu"):
+        pytest.skip(f"cpu has no {options['name']} kernel")
+    else:
+        with mmops.use_backend("reference"):
+            yield
+
+
 def dispatched(name, dtype=None):
     """Yield the arguments that each sample passes to a kernel."""
     op, inputs = OPS[name], inputs_of(name)

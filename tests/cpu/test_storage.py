@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import mmops
-from mmops._core.registry import get_op
+from mmops._core.registry import get_backend, get_op
 from mmops.backends.cpu._runtime.memory import as_array, flat, to_tensor
 from mmops.ops import DeformConv2d, ssd_random_crop
 from mmops.testing import assert_close, calls
@@ -17,7 +17,7 @@ from mmops.testing.sample import Make, inputs_of
 from tests.versions import needs_torch
 
 
-@pytest.mark.parametrize("name", mmops.list_ops())
+@pytest.mark.parametrize("name", list(filter(get_backend("cpu").find_kernel, mmops.list_ops())))
 def test_inputs_results_and_gradients_stay_resizable(name):
     inputs = inputs_of(name)
     for sample in inputs.build_samples(Make("cpu", inputs.dtypes[0])).values():

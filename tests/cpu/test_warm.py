@@ -28,7 +28,7 @@ def load_overload(self, signature, context, load=KernelCache.load_overload):
     return load(self, signature, context)
 
 KernelCache.load_overload = load_overload
-for name in mmops.list_ops():
+for name in filter(mmops._core.registry.get_backend("cpu").find_kernel, mmops.list_ops()):
     for dtype in dtypes_for(name, [torch.float32]):
         for running, sample in inputs_of(name).build_samples(Make("cpu", dtype)).items():
             if not sample.host_raises:
