@@ -18,7 +18,7 @@ from mmops._sites import check_sites
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._boxes.sorting import sort_by
 from mmops.backends.cpu._runtime.jit import kernel, step
-from mmops.backends.cpu._runtime.memory import Array, as_array, flat
+from mmops.backends.cpu._runtime.memory import Array, flat
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 from mmops.backends.cpu._sparse.keys import (
     Axis,
@@ -172,6 +172,6 @@ def sparse_rulebook(
         _link, thread_count(len(coarse.keys) * len(lines.offsets) * _WORK_PER_SEARCH), coarse, fine, lines
     )
     if mirrored:
-        targets = empty(sources.shape, torch.int32)
-        as_array(targets)[::-1] = as_array(sources)
+        opposite = torch.arange(taps - 1, -1, -1, device=sources.device)
+        targets = torch.index_select(sources, 0, opposite, out=empty(sources.shape, torch.int32))
     return out_sites, sources, targets
