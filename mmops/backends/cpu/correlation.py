@@ -154,10 +154,10 @@ def _weigh_neighbours(
         image, y = task // sizes.height, task % sizes.height
         _gather_weights(weights, upstream, image, y, of_second, sizes)
         target = image * sizes.channels * plane + y * width
-        # Four channels share each load of a weight. Past the last, it is repeated.
-        for c0 in range(0, sizes.channels, 4):
-            c1, c2, c3 = min(c0 + 1, last), min(c0 + 2, last), min(c0 + 3, last)
-            for x in range(0, width, LANES):
+        for x in range(0, width, LANES):
+            # Four channels share each load of a weight. Past the last, it is repeated.
+            for c0 in range(0, sizes.channels, 4):
+                c1, c2, c3 = min(c0 + 1, last), min(c0 + 2, last), min(c0 + 3, last)
                 s0 = s1 = s2 = s3 = splat(other, 0)
                 for i in range(side):
                     start = _packed_row(image, y + i * sizes.step_y, sizes) + x

@@ -14,7 +14,7 @@ REDUCTIONS = {"max": MAX, "mean": MEAN, "avg": MEAN, "sum": SUM}
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
-_KEYS_AHEAD, _ROWS_AHEAD = 16, 8
+_KEYS_AHEAD, _ROWS_AHEAD = 32, 8
 _FLOATS_PER_LINE = 16
 
 
@@ -45,6 +45,10 @@ def number_keys(groups: Array, counts: Array, distinct: Array, table: Array, key
     clear(table[: mask + 1])  # An entry is a number plus one.
     for at in range(len(keys)):
         prefetch(table, _hash(keys[min(at + _KEYS_AHEAD, len(keys) - 1)]) & mask)
+        # The entry that was fetched half as far ahead has arrived, and names what to fetch next.
+        likely = table[np.uintp(_hash(keys[min(at + _KEYS_AHEAD // 2, len(keys) - 1)]) & mask)] - 1
+        prefetch(distinct, likely)
+        prefetch(counts, likely)
         key, group = keys[at], -1
         if key >= 0:
             slot = _hash(key) & mask
@@ -67,6 +71,7 @@ def list_members(members: Array, starts: Array, groups: Array, counts: Array) ->
     for group in range(len(counts)):
         starts[group + 1], total = total, total + counts[group]
     for at in range(len(groups)):
+        prefetch(starts, groups[min(at + _KEYS_AHEAD, len(groups) - 1)] + 1)
         if groups[at] >= 0:
             members[starts[groups[at] + 1]] = at
             starts[groups[at] + 1] += 1
