@@ -57,7 +57,7 @@ def voxelization(
     groups, sizes, _ = numbered(keys, max_voxels)
     members, starts = members_of(groups, sizes)
 
-    voxels = empty((len(sizes), max_points, rows.shape[1]), points.dtype)
+    voxels = empty((len(sizes), max_points, rows.shape[1]), points.dtype, kept_from=1 << 20)
     coors, counts = empty((len(sizes), 3), torch.int32), empty((len(sizes),), torch.int32)
     results = as_array(voxels), as_array(coors), as_array(counts)
     run_tasks(_fill, thread_count(work + voxels.numel()), *results, rows, members, starts, grid)

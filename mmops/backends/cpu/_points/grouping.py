@@ -20,9 +20,9 @@ _FLOATS_PER_LINE = 16
 
 @step
 def table_size(groups: int) -> int:
-    """Return a power of two that so many groups fill at most half of."""
+    """Return a power of two that so many groups fill at most a third of."""
     size = 2
-    while size < 2 * groups:
+    while size < 3 * groups:
         size *= 2
     return size
 
@@ -43,23 +43,27 @@ def number_keys(groups: Array, counts: Array, distinct: Array, table: Array, key
     """
     mask, found = table_size(min(len(keys), limit)) - 1, 0
     clear(table[: mask + 1])  # An entry is a number plus one.
+    last = len(keys) - 1
     for at in range(len(keys)):
-        prefetch(table, _hash(keys[min(at + _KEYS_AHEAD, len(keys) - 1)]) & mask)
+        prefetch(table, _hash(keys[np.uintp(min(at + _KEYS_AHEAD, last))]) & mask)
         # The entry that was fetched half as far ahead has arrived, and names what to fetch next.
-        likely = table[np.uintp(_hash(keys[min(at + _KEYS_AHEAD // 2, len(keys) - 1)]) & mask)] - 1
+        likely = table[np.uintp(_hash(keys[np.uintp(min(at + _KEYS_AHEAD // 2, last))]) & mask)] - 1
         prefetch(distinct, likely)
         prefetch(counts, likely)
         key, group = keys[at], -1
-        if key >= 0:
+        if key >= 0 and limit > 0:
+            # Whether a key is new can't be predicted, so only a collision takes a branch.
             slot = _hash(key) & mask
-            while table[slot] != 0 and distinct[table[slot] - 1] != key:
+            group = table[np.uintp(slot)] - 1
+            while min(group + 1, int(distinct[np.uintp(max(group, 0))] != key)):
                 slot = (slot + 1) & mask
-            group = table[slot] - 1
-            if group >= 0:
-                counts[group] += 1
-            elif found < limit:
-                group, found = found, found + 1
-                table[slot], distinct[group], counts[group] = found, key, 1
+                group = table[np.uintp(slot)] - 1
+            is_new = int(group < 0)
+            if found + is_new <= limit:
+                group += is_new * (found + 1)
+                table[np.uintp(slot)], distinct[np.uintp(group)] = group + 1, key
+                counts[np.uintp(group)] = counts[np.uintp(group)] * (1 - is_new) + 1
+                found += is_new
         groups[at] = group
     return found
 
@@ -71,10 +75,11 @@ def list_members(members: Array, starts: Array, groups: Array, counts: Array) ->
     for group in range(len(counts)):
         starts[group + 1], total = total, total + counts[group]
     for at in range(len(groups)):
-        prefetch(starts, groups[min(at + _KEYS_AHEAD, len(groups) - 1)] + 1)
+        prefetch(starts, groups[np.uintp(min(at + _KEYS_AHEAD, len(groups) - 1))] + 1)
         if groups[at] >= 0:
-            members[starts[groups[at] + 1]] = at
-            starts[groups[at] + 1] += 1
+            following = np.uintp(groups[at] + 1)
+            members[np.uintp(starts[following])] = at
+            starts[following] += 1
 
 
 @kernel
