@@ -18,6 +18,11 @@ HEADLINES = {
     "multi_scale_deform_attn/forward": "Deformable attention",
     "sigmoid_focal_loss/train": "Focal loss, training",
     "box_iou_rotated/1000": "Rotated IoU",
+    "furthest_point_sample/room": "Furthest point sampling",
+    "ball_query/room": "Ball query",
+    "voxelization/second": "Voxelization, SECOND",
+    "sparse_convolution/subm16": "Sparse convolution, 16 channels",
+    "sparse_convolution/subm64": "Sparse convolution, 64 channels",
 }
 
 
@@ -26,7 +31,7 @@ def main() -> None:
     results = {each["name"]: each for each in report["results"]}
     shown = [results[name] for name in HEADLINES]
     labels = [f"{each['ratio']:.3g}x {min(each['peers_ms'], key=each['peers_ms'].get)}" for each in shown]
-    figure, axes = pyplot.subplots(figsize=(8, 3.8), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(8, 5), layout="constrained")
     bars = axes.barh(list(HEADLINES.values()), [each["ratio"] - 1 for each in shown], left=1, color="#2a6f97")
     axes.bar_label(bars, labels, padding=4)
     axes.set(xscale="log", xlim=(1, 8 * max(each["ratio"] for each in shown)))
