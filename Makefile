@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The workers share the cores, so a thread that spins while it waits would take time from the others.
 PARALLEL_PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo demo-lidar test test-cuda test-clients test-versions test-pyinstaller lint bench docs
+.PHONY: demo demo-lidar test test-slow test-cuda test-clients test-versions test-pyinstaller lint bench docs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/detect_coins.py
@@ -15,7 +15,10 @@ demo-lidar: $(VENV)/.demo
 # Warming first keeps the workers from each compiling the same kernels.
 test: lint
 	$(BIN)/mmops warm
-	$(PARALLEL_PYTEST) --ignore=tests/cuda
+	$(PARALLEL_PYTEST) --ignore=tests/cuda -m "not slow"
+
+test-slow: $(VENV)/.dev
+	$(PARALLEL_PYTEST) --ignore=tests/cuda -m slow
 
 # On the GPU if there is one, and else in the PTX emulator, which needs g++.
 test-cuda: $(VENV)/.dev

@@ -1,8 +1,11 @@
 import re
 
+import pytest
+
 from tests.test_package import python
 
 
+@pytest.mark.slow
 def test_the_pillar_detector_finds_nine_in_ten_unseen_cars(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Other tests have the other cores.
     printed = python("examples/detect_cars.py", "--output", str(tmp_path))

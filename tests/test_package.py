@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -16,6 +18,7 @@ def test_importing_loads_nothing_heavy():
     assert not {"numba", "triton", "mmengine", "pytest", "sympy", "torch._dynamo", "rich"} & set(loaded)
 
 
+@pytest.mark.slow
 def test_the_demo_finds_the_unseen_coins_on_the_tuned_kernels(tmp_path):
     printed = python("examples/detect_coins.py", "--iterations", "300", "--output", str(tmp_path))
     assert "of 12 unseen coins" in printed

@@ -30,6 +30,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: make test
+      - run: make test-slow
       - run: make test-cuda # In the PTX emulator.
 
   versions:

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PROBE = """
 import numpy as np
 from mmops.backends.cpu._runtime.jit import step
@@ -30,6 +32,7 @@ def test_the_check_reaches_vector_loads():
     assert finished.stdout == "5.0\n" and "IndexError: vector access is out of bounds" in finished.stderr
 
 
+@pytest.mark.slow
 def test_the_samples_stay_in_bounds():
     chosen = "(cpu-cpu-float32 or cpu-cpu-uint8) and (values or strides)"
     finished = run_checked("-m", "pytest", "-q", "tests/test_conformance.py", "-k", chosen)

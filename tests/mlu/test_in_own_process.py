@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(hasattr(torch, "mlu"), reason="this process has 
 
 
 @needs_torch("2.10", "the simulated MLU")
+@pytest.mark.slow
 def test_every_test_that_takes_a_device_passes_on_the_mlu(pytestconfig):
     backends = ["--mmops-backend", "mlu", "--mmops-backend", "reference"]
     # The conformance cases and the tests with the `device` fixture have the device in their ids.
