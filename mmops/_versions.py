@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -40,19 +40,6 @@ def register_container_with_fx(kind: type, flatten: Callable[[Any], tuple[list[A
         torch.fx._pytree.register_pytree_flatten_spec(kind, lambda value, _: flatten(value)[0])
 
 
-def refuse_default_onnx_exporter(op: str) -> None:
-    """Raise under the TorchScript exporter where it is the default, unless the user has taught it the op."""
-    if TORCH < (2, 9) and "torch.onnx" in sys.modules and torch.jit.is_tracing():
-        onnx: Any = torch.onnx
-        if onnx.is_in_onnx_export() and not onnx._internal.registration.registry.get_function_group(op):
-            require_onnx_export()
-            raise NotImplementedError(f"to export {op} to ONNX, pass dynamo=True and opset_version=20")
-
-
-def require_onnx_export() -> None:
-    require_torch(2, 8, "exporting mmops's ops to ONNX")
-
-
 def allows_tf32() -> bool:
     """Tell whether products on a GPU may round to TF32. The older flag raises once the newer is set."""
     matmul = torch.backends.cuda.matmul
@@ -70,3 +57,21 @@ def is_known(condition: Any) -> bool:
     if torch.compiler.is_dynamo_compiling():  # It traces no other test, and raises if this can't decide.
         return symbolic_shapes.guard_size_oblivious(condition)
     return bool(condition) if condition.node.has_hint() else symbolic_shapes.statically_known_true(condition)
+
+
+def put_before_cpu_kernel(library: torch.library.Library, op: Any, kernel: Callable[..., Any]) -> None:
+    """Give another library's op a CPU kernel. Where that returns None, the op's own runs."""
+    # Before 2.9 a replaced kernel can't be called. So this one goes a step earlier, where all devices pass.
+    replaced = torch.library.get_kernel(op, "CPU") if TORCH >= (2, 9) else None
+
+    def either(keys: Any, *args: Any) -> Any:
+        if args[0].is_cpu and (result := kernel(*args)) is not None:
+            return result
+        if replaced is not None:
+            return replaced.call_boxed(keys, *args)
+        return op.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        key = "BackendSelect" if replaced is None else "CPU"
+        library.impl(op, torch.compiler.disable(either), key, with_keyset=True)

@@ -13,6 +13,8 @@ from mmops._core import eager, run, torch_private
 from mmops._core.op import Args, Definition, memory_format_of
 from mmops._core.select import Route
 
+_PLAIN_OR_NONE = frozenset({*eager.PLAIN_TYPES, type(None)})
+
 
 @dataclass  # Without slots, since the compiler of older torch keeps a weak reference to it.
 class Call:
@@ -33,13 +35,16 @@ class Call:
 
 def remember(ctx: Any, call: Call, tensors: Sequence[Any], returned: Any, takes_stand_ins: bool) -> None:
     """Keep in `ctx` what `gradients` needs."""
-    op, kept = call.op, list(tensors)
-    ctx.call, ctx.dropped = call, {}
-    for at in op.unsaved((*tensors, *call.options)) if takes_stand_ins else ():
-        each, kept[at] = kept[at], None
-        ctx.dropped[at] = each.shape, each.dtype, each.device, memory_format_of(each)
+    op, kept, dropped = call.op, list(tensors), {}
+    if takes_stand_ins and op.not_always_saved:
+        for at in op.unsaved((*tensors, *call.options)):
+            each, kept[at] = kept[at], None
+            dropped[at] = each.shape, each.dtype, each.device, memory_format_of(each)
     results = (returned,) if op.single_output else returned
-    ctx.save_for_backward(*kept, *[results[at] for at in op.saved_results])
+    for at in op.saved_results:
+        kept.append(results[at])
+    ctx.call, ctx.dropped = call, dropped
+    ctx.save_for_backward(*kept)
     if not op.single_output:
         ctx.mark_non_differentiable(
             *[r for at, r in enumerate(results) if at not in op.differentiable_results]
@@ -47,7 +52,10 @@ def remember(ctx: Any, call: Call, tensors: Sequence[Any], returned: Any, takes_
 
 
 def takes_stand_ins(route: Route | None) -> bool:
-    return route is None or all([each.stand_ins for each in route.kernel.backwards])  # noqa: C419
+    for each in route.kernel.backwards if route else ():  # noqa: SIM110 (a generator costs more)
+        if not each.stand_ins:
+            return False
+    return True
 
 
 def gradients(
@@ -57,24 +65,28 @@ def gradients(
     call: Call = ctx.call
     op = call.op
     needs_grad = [needs_input_grad[at] for at in op.differentiable]
+    results: list[Tensor | None] = [None] * len(needs_input_grad)
     if not any(needs_grad):
-        return [None] * len(needs_input_grad)
+        return results
     tensors = list(ctx.saved_tensors)
     for at, (shape, dtype, device, memory_format) in ctx.dropped.items():
-        tensors[at] = torch.empty(shape, dtype=dtype, device=device, memory_format=memory_format)
-    tensors = [*[grads[at] for at in op.differentiable_results], *tensors]
+        tensors[at] = torch.empty(size=shape, dtype=dtype, device=device, memory_format=memory_format)
+    tensors[:0] = grads if op.single_output else [grads[at] for at in op.differentiable_results]
     if transformed or torch.is_grad_enabled() or torch_private.is_transformed(tensors):
-        formula = _Formula(
-            compute=lambda *tensors: _first_derivative(call, needs_grad, tensors),
-            define=lambda *tensors: _run_backward(call, needs_grad, tensors, True),
-        )
-        computed = iter(_Derivative.apply(formula, *tensors))
+        computed = iter(_Derivative.apply(_first_formula(call, needs_grad), *tensors))
     else:
         computed = iter(_first_derivative(call, needs_grad, tensors))
-    return [
-        next(computed) if need and at in op.differentiable else None
-        for at, need in enumerate(needs_input_grad)
-    ]
+    for at in op.differentiable:
+        if needs_input_grad[at]:
+            results[at] = next(computed)
+    return results
+
+
+def _first_formula(call: Call, needs_grad: list[bool]) -> _Formula:
+    return _Formula(
+        compute=lambda *tensors: _first_derivative(call, needs_grad, tensors),
+        define=lambda *tensors: _run_backward(call, needs_grad, tensors, True),
+    )
 
 
 def _split(call: Call, tensors: Sequence[Any]) -> tuple[Sequence[Tensor], Args, Sequence[Tensor]]:
@@ -88,7 +100,7 @@ def _first_derivative(call: Call, needs_grad: list[bool], tensors: Sequence[Any]
     if (
         call.route is not None
         and not torch.compiler.is_compiling()
-        and all([each is None or type(each) in eager.PLAIN_TYPES for each in tensors])  # noqa: C419
+        and _PLAIN_OR_NONE.issuperset(map(type, tensors))
         and not torch_private.is_watched(tensors)
     ):
         return _run_backward(call, needs_grad, tensors, False)
@@ -101,7 +113,7 @@ def _run_backward(
     call: Call, needs_grad: list[bool], tensors: Sequence[Any], differentiable: bool
 ) -> Sequence[Tensor]:
     arguments = call.op, *_split(call, tensors), needs_grad, call.route or call.backend, differentiable
-    device_type = eager.autocast_type(tensors[0].device)
+    device_type = "cpu" if tensors[0].is_cpu else eager.autocast_type(tensors[0].device)
     if device_type and torch.is_autocast_enabled(device_type):
         return eager.call_without_autocast(device_type, run.backward, *arguments)
     return run.backward(*arguments)

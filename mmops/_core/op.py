@@ -223,21 +223,28 @@ class Definition(Op):
         output: Output | Sequence[Output],
         shape: Callable[..., Any],
         empty: Callable[..., Any] | None,
+        check: Callable[..., object] | None,
         check_values: Callable[..., None] | None,
     ) -> None:
         self.tensors = tuple(tensors)
         self.options = options
         self.parsed_options = parse_options(options)
         self.arity = len(self.tensors) + len(self.parsed_options)
+        self.list_options = [
+            at for at, option in enumerate(self.parsed_options, len(self.tensors)) if "[" in option.type
+        ]
         self.single_output = isinstance(output, Output)
         self.outputs = (output,) if isinstance(output, Output) else tuple(output)
         self.empty = empty
+        self.check = check
         self.check_values = check_values
         self._shape = shape
         self._positions = {spec.name: at for at, spec in enumerate(self.tensors)}
         self._required = [at for at, spec in enumerate(self.tensors) if not spec.optional]
-        self._optional = [at for at, spec in enumerate(self.tensors) if spec.optional]
-        self._unsaved = [(at, spec.saved) for at, spec in enumerate(self.tensors) if spec.saved is not True]
+        self.optional = [at for at, spec in enumerate(self.tensors) if spec.optional]
+        self.not_always_saved = [
+            (at, spec.saved) for at, spec in enumerate(self.tensors) if spec.saved is not True
+        ]
         # Positions among the tensors, and then among the results.
         self.differentiable = tuple(at for at, spec in enumerate(self.tensors) if spec.grad)
         self.differentiable_results = tuple(
@@ -286,7 +293,7 @@ class Definition(Op):
         return (*args, *[list(it) if isinstance(it, list) else it for _, _, it in missing])
 
     def without_empty_optionals(self, args: Args) -> Args:
-        for at in self._optional:
+        for at in self.optional:
             if args[at] is not None and args[at].numel() == 0:
                 args = (*args[:at], None, *args[at + 1 :])
         return args
@@ -299,7 +306,9 @@ class Definition(Op):
 
     def unsaved(self, args: Args) -> list[int]:
         """Return the positions of the tensors on whose values no gradient of this call depends."""
-        return [at for at, saved in self._unsaved if args[at] is not None and not (saved and saved(*args))]
+        return [
+            at for at, saved in self.not_always_saved if args[at] is not None and not (saved and saved(*args))
+        ]
 
     def shapes(self, args: Args) -> Sequence[Shape]:
         shapes = self._shape(*args)

@@ -27,7 +27,7 @@ PLUGIN_ERRORS = (Exception, SystemExit)
 
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.preserve_format)
 
-# What `select` has worked out. It lives here because every registration outdates it.
+# What `select` and `plans` have worked out. It lives here because every registration outdates it.
 routes: dict[Any, Any] = {}
 
 _backends: dict[str, Backend] = {}
@@ -69,6 +69,7 @@ class Kernel:
     backwards: list[Backward] = dataclasses.field(default_factory=list)
     # The devices on which it raised `KernelUnavailable`, with the reasons.
     unavailable: dict[torch.device, str] = dataclasses.field(default_factory=dict)
+    fused_function: Callable[..., tuple[Any, ...]] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -99,6 +100,14 @@ class Kernel:
             return function
 
         return register
+
+    def fused(self, function: Function) -> Function:
+        """Register a form that returns all that the op's function does. Only `nms` and `batched_nms` use one.
+
+        It takes the same arguments, in eager calls that need no conversion and no gradient.
+        """
+        self.fused_function = function
+        return function
 
 
 class Backend:

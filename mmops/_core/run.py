@@ -8,45 +8,71 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmops._core import select, torch_private
+from mmops._core import plans, select, torch_private
 from mmops._core.errors import KernelResultError, KernelUnavailable
-from mmops._core.op import Args, Definition, Output, Shape, memory_format_of
+from mmops._core.op import Args, Definition, Shape, memory_format_of
+from mmops._core.plans import HOST, Expected
 from mmops._core.registry import REFERENCE, Backward
 from mmops._core.select import Route
 
 Gradients = Sequence[Tensor | None]
-_HOST = torch.device("cpu")
 
 
-def forward(op: Definition, args: Args, pinned: str | None) -> tuple[Any, Route | None]:
-    """Return the op's result, or a tuple of its results, and the route if a kernel ran."""
-    args, device = op.without_empty_optionals(args), args[0].device
-    for at in range(1, len(op.tensors)):
-        if args[at] is not None and args[at].device != device:
-            name, first = op.tensors[at].name, op.tensors[0].name
-            raise ValueError(f"{name} must be on device {device} like {first}, got {args[at].device}")
+def forward(
+    op: Definition, args: Args, pinned: str | None, may_fuse: bool = False
+) -> tuple[Any, Route | None]:
+    """Check a call and run it. Return the op's result or results, and the route if a kernel ran.
+
+    With `may_fuse`, the results may be those of the kernel's fused form.
+    """
+    plan, sizes = plans.look_up(op, args, pinned)
+    shapes, passage = plan.shapes.get(sizes), plan.passage
+    if shapes is None and op.check is not None:
+        op.check(*args)
+    if op.optional:
+        args = op.without_empty_optionals(args)
+    if passage is None:
+        _check_devices(op, args)
     if op.check_values is not None and args[0].is_cpu:
         op.check_values(*args)
-    if op.is_trivial(args):
-        if op.empty is not None:
-            return op.empty(*args), None
-        zeros = [result.zero_() for result in op.empty_results(args, lambda: 0)]
-        return zeros[0] if op.single_output else tuple(zeros), None
+    if shapes is None:
+        if op.is_trivial(args):
+            return _trivial_results(op, args), None
+        plan.remember(sizes, shapes := op.shapes(args))
     while True:
-        route = select.select(op, args, pinned)
-        converted = convert_arguments(route, args)
+        if passage is None or ((refuses := passage.route.kernel.unsupported) and refuses(*args)):
+            passage = plans.passage_by(select.select(op, args, pinned), op, args)
+            if passage.route.is_first_choice:
+                plan.passage = passage
+        route, as_is, expected = passage
         try:
-            returned = route.kernel.function(*converted)
+            if may_fuse and as_is and route.kernel.fused_function is not None:
+                return route.kernel.fused_function(*args), route
+            returned = route.kernel.function(*(args if as_is else convert_arguments(route, args)))
             break
         except KernelUnavailable as error:
-            select.mark_unavailable(route, device, error)
-    shapes = op.shapes(args)
+            select.mark_unavailable(route, args[0].device, error)
+            passage = None
     if op.single_output:
-        return _fit_result(op, route, op.outputs[0], shapes[0], returned, args, converted, device), route
-    parts = zip(op.outputs, shapes, _sequence(route, "kernel", returned, len(op.outputs)), strict=True)
-    results = tuple([_fit_result(op, route, *part, args, converted, device) for part in parts])
+        return _fit_result(route, returned, shapes[0], expected[0]), route
+    parts = zip(_sequence(route, "kernel", returned, len(op.outputs)), shapes, expected, strict=True)
+    results = tuple([_fit_result(route, *part) for part in parts])
     _check_named_sizes(route, shapes, results)
     return results, route
+
+
+def _check_devices(op: Definition, args: Args) -> None:
+    device, first = args[0].device, op.tensors[0].name
+    for spec, tensor in zip(op.tensors, args, strict=False):
+        if tensor is not None and tensor.device != device:
+            raise ValueError(f"{spec.name} must be on device {device} like {first}, got {tensor.device}")
+
+
+def _trivial_results(op: Definition, args: Args) -> Any:
+    if op.empty is not None:
+        return op.empty(*args)
+    zeros = [result.zero_() for result in op.empty_results(args, lambda: 0)]
+    return zeros[0] if op.single_output else tuple(zeros)
 
 
 def backward(
@@ -62,30 +88,31 @@ def backward(
 
     `served_by` is the route of forward or its backend's name. With `differentiable`, autograd follows.
     """
-    inputs = [args[at] for at in op.differentiable]
-    args = op.without_empty_optionals(args)
-    needed = tuple(
-        [need and args[at] is not None for need, at in zip(needs_grad, op.differentiable, strict=True)]
-    )
-    grads: Gradients = [None] * len(inputs)
-    if any(needed) and not op.is_trivial(args):
-        route = served_by if isinstance(served_by, Route) else select.select(op, args, served_by)
+    given, needed = op.without_empty_optionals(args), tuple(needs_grad)
+    if op.optional:
+        needed = tuple(
+            [need and given[op.differentiable[number]] is not None for number, need in enumerate(needed)]
+        )
+    grads: Gradients = ()
+    if any(needed) and (isinstance(served_by, Route) or not op.is_trivial(given)):
+        route = served_by if isinstance(served_by, Route) else select.select(op, given, served_by)
         while True:
-            serving, chosen = _pick_backward(route, args, differentiable)
+            serving, chosen = _pick_backward(route, given, differentiable)
             try:
-                grads = _gradients(op, serving, chosen, upstream, args, saved, needed)
+                grads = _gradients(op, serving, chosen, upstream, given, saved, needed)
                 break
             except KernelUnavailable as error:
                 if chosen is None:
                     raise
                 chosen.unavailable[args[0].device] = str(error)
-    return [
-        empty_gradient(input).zero_()
-        if grad is None
-        else convert_tensor(grad, input.dtype, memory_format_of(input), input.device)
-        for input, grad, need in zip(inputs, grads, needs_grad, strict=True)
-        if need
-    ]
+    results = []
+    for number, at in enumerate(op.differentiable):
+        input, grad = args[at], grads[number] if grads and needed[number] else None
+        if grad is not None:
+            results.append(convert_tensor(grad, input.dtype, memory_format_of(input), input.device))
+        elif needs_grad[number]:
+            results.append(empty_gradient(input).zero_())
+    return results
 
 
 def empty_gradient(input: Tensor) -> Tensor:
@@ -121,31 +148,36 @@ def _gradients(
     saved: Sequence[Tensor],
     needed: tuple[bool, ...],
 ) -> Gradients:
+    """Return a gradient for each differentiable tensor. Those that are not needed may be anything."""
     converted = convert_arguments(route, args)
-
-    def like_results(tensors: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor]:
-        return [
-            _fit(route, tensor, op.result_dtype(op.outputs[at], converted), tensor.is_floating_point())
-            for tensor, at in zip(tensors, positions, strict=True)
-        ]
-
-    upstream = like_results(upstream, op.differentiable_results)
+    upstream = _like_results(op, route, upstream, op.differentiable_results, converted)
     if chosen is None:
         return _differentiate(op, route, upstream, converted, needed)
     keywords: dict[str, Any] = {"needs_grad": needed} if chosen.takes_needs_grad else {}
     if op.saved_results:
-        keywords["saved"] = tuple(like_results(saved, op.saved_results))
+        keywords["saved"] = tuple(_like_results(op, route, saved, op.saved_results, converted))
     returned = chosen.function(*upstream, *converted, **keywords)
     if isinstance(returned, Tensor):
         returned = (returned, *[None] * (len(needed) - 1))
     elif isinstance(returned, (tuple, list)) and len(returned) == len(op.tensors):
         returned = [returned[at] for at in op.differentiable]
     grads = _sequence(route, "backward", returned, len(needed))
-    for at, grad, need in zip(op.differentiable, grads, needed, strict=True):
-        if need:
+    for number, at in enumerate(op.differentiable):
+        if needed[number]:
             input, part = converted[at], f"backward, for {op.tensors[at].name},"
-            check_result(route, part, grad, input.shape, input.dtype, input.device)
-    return [grad if need else None for grad, need in zip(grads, needed, strict=True)]
+            check_result(route, part, grads[number], input.shape, input.dtype, input.device)
+    return grads
+
+
+def _like_results(
+    op: Definition, route: Route, tensors: Sequence[Tensor], positions: Sequence[int], converted: Args
+) -> list[Tensor]:
+    """Convert tensors to what the kernel's results at these positions are."""
+    fitted = []
+    for number, tensor in enumerate(tensors):
+        dtype = op.result_dtype(op.outputs[positions[number]], converted)
+        fitted.append(_fit(route, tensor, dtype, dtype.is_floating_point))
+    return fitted
 
 
 def _differentiate(
@@ -194,12 +226,8 @@ def pull_back(
 
 def convert_arguments(route: Route, args: Args) -> Args:
     """Return a call's arguments as the kernel declared that it takes them; `args` itself if they are."""
-    if route.takes_contiguous_as_is:
-        for tensor in args[: len(route.dtypes)]:
-            if tensor is not None and not tensor.is_contiguous():
-                break
-        else:
-            return args
+    if route.takes_as_is(args):
+        return args
     tensors = []
     for spec, tensor, dtype in zip(route.op.tensors, args, route.dtypes, strict=False):
         if tensor is not None and dtype is torch.int32 and tensor.dtype is torch.int64:
@@ -212,25 +240,17 @@ def _fit(route: Route, tensor: Tensor, dtype: torch.dtype | None, is_feature: bo
     memory_format = route.memory_format(tensor, is_feature)
     if memory_format is None and tensor.dtype is dtype and not route.via_host:
         return tensor
-    return convert_tensor(tensor, dtype, memory_format, _HOST if route.via_host else None)
+    return convert_tensor(tensor, dtype, memory_format, HOST if route.via_host else None)
 
 
-def _fit_result(
-    op: Definition,
-    route: Route,
-    output: Output,
-    shape: Shape,
-    result: Any,
-    args: Args,
-    converted: Args,
-    device: torch.device,
-) -> Tensor:
+def _fit_result(route: Route, result: Any, shape: Shape, expected: Expected) -> Tensor:
     """Check one of a kernel's results, and convert it back."""
-    made, memory_format = op.result_dtype(output, converted), op.result_format(output, args)
-    check_result(route, "kernel", result, shape, made, _HOST if route.via_host else device)
-    if converted is args and memory_format is torch.contiguous_format and result.is_contiguous():
-        return result
-    return convert_tensor(result, op.result_dtype(output, args), memory_format, device)
+    made_dtype, made_on, dtype, device, memory_format = expected
+    check_result(route, "kernel", result, shape, made_dtype, made_on)
+    if dtype is made_dtype and device is made_on:
+        is_plain = memory_format is torch.contiguous_format and result.is_contiguous()
+        return result if is_plain else result.contiguous(memory_format=memory_format)
+    return convert_tensor(result, dtype, memory_format, device)
 
 
 def convert_tensor(
@@ -247,7 +267,7 @@ def convert_tensor(
         tensor = convert_tensor(tensor, dtype if narrows else None, early_format).to(device)
     if dtype is not None and dtype != tensor.dtype:
         return tensor.to(dtype, memory_format=memory_format or torch.preserve_format)
-    if memory_format is None or tensor.is_contiguous(memory_format=memory_format):
+    if memory_format is None or (memory_format is torch.contiguous_format and tensor.is_contiguous()):
         return tensor
     return tensor.contiguous(memory_format=memory_format)
 

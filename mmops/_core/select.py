@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -25,7 +25,12 @@ _warned: set[tuple[str, str]] = set()
 
 @dataclass(frozen=True)
 class Route:
-    """How a backend serves an op for one device and one set of dtypes."""
+    """How a backend serves an op for one device and one set of dtypes.
+
+    Attributes:
+        is_first_choice: Whether it serves every such call that its kernel does not refuse. A fallback is no
+            first choice, since each of its calls answers to the policy.
+    """
 
     op: Op
     backend: Backend
@@ -33,6 +38,18 @@ class Route:
     dtypes: Dtypes
     via_host: bool
     takes_contiguous_as_is: bool
+    is_first_choice: bool = False
+
+    def takes_as_is(self, args: Args) -> bool:
+        """Tell whether the kernel is sure to take a call's tensors with no conversion."""
+        if not self.takes_contiguous_as_is:
+            return False
+        for at, spec in enumerate(self.op.tensors):
+            if (tensor := args[at]) is None or tensor.is_contiguous():
+                continue
+            if self.memory_format(tensor, spec.role == "feature") is not None:
+                return False
+        return True
 
     def memory_format(self, tensor: Tensor, is_feature: bool) -> torch.memory_format | None:
         """Return the format that the kernel needs `tensor` in, or None if it fits as it is."""
@@ -112,7 +129,11 @@ def choose(op: Op, args: Args, pinned: str | None) -> tuple[Route | None, dict[s
     refusals = {}
     for backend, plan in plans.items():
         if plan is None:  # Planning imports kernels, so a backend is asked only once it is reached.
-            plan = plans[backend] = plan_route(op, backend, device, dtypes, bool(pinned))
+            plan = plan_route(op, backend, device, dtypes, bool(pinned))
+            if isinstance(plan, Route) and (pinned or backend.name != registry.REFERENCE):
+                is_first = not any(isinstance(each, Route) for each in plans.values())
+                plan = replace(plan, is_first_choice=is_first)
+            plans[backend] = plan
         if isinstance(plan, str):
             refusals[backend.name] = plan
         elif (plan.kernel.unsupported and (reason := plan.kernel.unsupported(*args))) or (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ _AUTOCAST_KEYS = {
     "AutocastMPS": "mps",
     "AutocastPrivateUse1": "privateuseone",
 }
+_CAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SCALARS: dict[str, type] = {"int": int, "SymInt": int, "float": float, "bool": bool, "str": str}
 # For each option that is a list, its position and the type of its members.
 _Lists = list[tuple[int, type]]
@@ -35,7 +36,8 @@ class TensorOp(Definition):
 
     Calling it dispatches normalised arguments: the tensors, then the options. If a required tensor has
     no elements, no kernel runs and the gradients are zeros. An optional tensor with no elements reaches
-    the kernel as None. A declaration that it can't honour raises `ValueError`.
+    the kernel as None. With `may_fuse=True`, the results may be those of the kernel's `fused` form.
+    A declaration that it can't honour raises `ValueError`.
 
     Args:
         name: The op's name, under which backends register kernels.
@@ -49,13 +51,16 @@ class TensorOp(Definition):
         autocast: Under autocast, whether features stay, become the autocast dtype, or become float32.
         derived_from: An op and a function that turns its kernel into one for this op, for backends that
             have only the former.
-        check: Takes the arguments and raises on wrong types and sizes. Runs for every call, also for one
-            from a traced or exported graph.
+        check: Takes the arguments and raises on wrong types, dtypes, devices and sizes, also in a traced or
+            exported graph. It is not asked again about what has passed with the same options.
         check_options: Takes the options and raises on wrong ones. Runs where a call may not have come from
             the op's function.
         empty: Takes the arguments and returns the results if a required tensor is empty. Default: zeros.
         waits_for_host: Whether a kernel reads from the device, so that CUDA graphs must leave the op out.
     """
+
+    # Each is told of an op that a tracer may be about to record. `mmops.onnx` adds one.
+    before_graph: ClassVar[list[Callable[[TensorOp], None]]] = []
 
     def __init__(
         self,
@@ -78,20 +83,19 @@ class TensorOp(Definition):
             raise ValueError(f"autocast must be 'keep', 'lower' or 'float32', got {autocast!r}")
         self.autocast = autocast
         self.derived_from = derived_from
-        self.check = check
         self.check_options = check_options
         self.waits_for_host = waits_for_host
-        super().__init__(name, family, tensors, options, output, shape, empty, check_values)
+        super().__init__(name, family, tensors, options, output, shape, empty, check, check_values)
 
     def _bind(self) -> None:
         self.overload = _define_forward(self)
         self.overloads = self.overload, _define_backward(self) if self.differentiable else None
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, may_fuse: bool = False) -> Any:
         if len(args) < self.arity:
             args = self.with_defaults(args)
         if not torch.compiler.is_compiling() or torch_private.is_transformed(args[: len(self.tensors)]):
-            return _call_eagerly(self, args)
+            return _call_eagerly(self, args, may_fuse)
         if self.check is not None:
             self.check(*args)
         # As an argument, the pin is part of a compiled graph, and so reaches its backward pass too.
@@ -99,25 +103,21 @@ class TensorOp(Definition):
 
 
 @eager.never_compiled
-def _call_eagerly(op: TensorOp, args: Args) -> Any:
-    if op.check is not None:
-        op.check(*args)
-    if diversion.op is op:
-        return diversion.answer(args)
+def _call_eagerly(op: TensorOp, args: Args, may_fuse: bool) -> Any:
+    lists, tensors = _find_lists(op, *map(type, args)), args[: len(op.tensors)]
+    if lists is None or diversion.op is op:  # Other calls are checked where they end, in `run.forward`.
+        if op.check is not None:
+            op.check(*args)
+        if diversion.op is op:
+            return diversion.answer(args)
     if torch_private.may_have_tangents():
         _refuse_tangents(op, args)
-    types, count = tuple(map(type, args)), len(op.tensors)
-    lists, tensors = _find_lists(op, types), args[:count]
-    device_type = None
-    if lists is not None and not torch_private.is_watched(tensors):
-        device_type = "cpu" if args[0].is_cpu else eager.autocast_type(args[0].device)
+        may_fuse = False  # A fused form would drop them.
+    if lists is None or torch_private.is_watched(tensors):
+        return _call_library(op, args)
+    device_type = "cpu" if args[0].is_cpu else eager.autocast_type(args[0].device)
     if device_type is None:
-        if op.differentiable and torch_private.is_transformed(tensors):
-            return autograd.Transformed.apply(
-                autograd.Call(op, op.overloads, args[count:], pin.name), *tensors
-            )
-        _versions.refuse_default_onnx_exporter(f"mmops::{op.name}")
-        return op.overload(*args) if pin.name is None else op.overload(*args, pin.name)
+        return _call_library(op, args)
     if lists:
         passed = list(args)
         for at, member in lists:
@@ -125,10 +125,23 @@ def _call_eagerly(op: TensorOp, args: Args) -> Any:
         args = tuple(passed)
     if torch.is_autocast_enabled(device_type):
         return eager.call_without_autocast(device_type, _take_short_path, op, _autocast(op, args))
-    return _take_short_path(op, args)
+    return _take_short_path(op, args, may_fuse)
 
 
-def _take_short_path(op: TensorOp, args: Args) -> Any:
+def _call_library(op: TensorOp, args: Args) -> Any:
+    tensors, options = args[: len(op.tensors)], args[len(op.tensors) :]
+    if op.differentiable and torch_private.is_transformed(tensors):
+        return autograd.Transformed.apply(autograd.Call(op, op.overloads, options, pin.name), *tensors)
+    _announce(op)
+    return op.overload(*args) if pin.name is None else op.overload(*args, pin.name)
+
+
+def _announce(op: TensorOp) -> None:
+    for listener in op.before_graph:
+        listener(op)
+
+
+def _take_short_path(op: TensorOp, args: Args, may_fuse: bool = False) -> Any:
     """Go round `torch.library`, which would take longer than a small call's kernel."""
     count = len(op.tensors)
     if torch.is_grad_enabled():
@@ -139,11 +152,11 @@ def _take_short_path(op: TensorOp, args: Args) -> Any:
                     return autograd.ShortPath.apply(call, *args[:count])
                 with torch.no_grad():
                     return run.forward(op, args, pin.name)[0]
-    return run.forward(op, args, pin.name)[0]
+    return run.forward(op, args, pin.name, may_fuse)[0]
 
 
 @functools.cache
-def _find_lists(op: TensorOp, types: tuple[type, ...]) -> _Lists | None:
+def _find_lists(op: TensorOp, *types: type) -> _Lists | None:
     """Return None unless arguments of these types reach a kernel unchanged, but for tuples becoming lists."""
     if len(types) != op.arity:
         return None
@@ -177,16 +190,21 @@ def _autocast(op: TensorOp, args: Args) -> Args:
     dtype = torch.float32 if op.autocast == "float32" else torch.get_autocast_dtype(args[0].device.type)
     cast = list(args)
     for at, spec in enumerate(op.tensors):
-        if spec.role == "feature" and args[at] is not None and args[at].dtype != torch.float64:
+        if spec.role == "feature" and args[at] is not None and args[at].dtype in _CAST_DTYPES:
             cast[at] = args[at].to(dtype)
     return tuple(cast)
 
 
-def _checked(op: TensorOp, args: Args) -> Args:
+def _with_checked_options(op: TensorOp, args: Args) -> Args:
     """A graph calls an op with whatever it is given, and never through the op's function."""
     args = op.with_defaults(args)[: op.arity]
     if op.check_options is not None:
         op.check_options(*args[len(op.tensors) :])
+    return args
+
+
+def _checked(op: TensorOp, args: Args) -> Args:
+    args = _with_checked_options(op, args)
     if op.check is not None:
         op.check(*args)
     return args
@@ -202,10 +220,11 @@ def _define_forward(op: TensorOp) -> Any:
 
     def kernel(*args: Any) -> Any:
         with torch.no_grad():
-            returned = run.forward(op, _checked(op, args), named_backend(args) or pin.name)[0]
+            returned = run.forward(op, _with_checked_options(op, args), named_backend(args) or pin.name)[0]
         return autograd.detached(returned) if op.differentiable else returned
 
     def fake(*args: Any) -> Any:
+        _announce(op)
         results = op.empty_results(_checked(op, args), lambda: torch.library.get_ctx().new_dynamic_size())
         return results[0] if op.single_output else tuple(results)
 

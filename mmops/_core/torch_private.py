@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -44,7 +45,6 @@ _AUTOGRAD_KEYS = [
     _probe(f"torch._C:DispatchKey.{key}")
     for key in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
 ]
-_FunctionalMode = _probe("torch._subclasses.functional_tensor:FunctionalTensorMode")
 _register_node = _probe("torch.utils._pytree:register_pytree_node")
 _AttributeKey = _probe("torch.utils._pytree:GetAttrKey")
 _IndexKey = _probe("torch.utils._pytree:SequenceKey")
@@ -100,18 +100,27 @@ def call_with_autograd(function: Callable[[], Result], device: torch.device) -> 
         return thread.submit(on_new_thread).result()
 
 
-def decompose_while(is_on: Callable[[], bool], overload: Any, replacement: Callable[..., Any]) -> None:
-    """Whenever `is_on`, trace `replacement` in the place of an op. Without the name, the op stays whole."""
+def add_onnx_translation(overload: Any, translations: Callable[[], dict[Any, Any]]) -> None:
+    """Give the running ONNX export its entry of `translations`, unless the user has passed one.
 
-    def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if not is_on():
-            return mode.__torch_dispatch__(func, types, args, kwargs)
-        with mode:
-            return replacement(*args)
+    Each export makes a registry of its own, which only its frames hold. Without it, the op is not known.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith("torch.onnx."):
+            registry = frame.f_locals.get("registry")
+            if registry is not None and hasattr(registry, "register_op"):
+                if not registry.is_registered(overload) and (translation := translations().get(overload)):
+                    registry.register_op(overload, translation)
+                return
 
-    # Every graph is made functional before it is exported, also one that was traced and saved earlier.
-    if _FunctionalMode is not None:
-        torch.library.register_torch_dispatch(overload, _FunctionalMode, rule)
+
+def has_onnx_symbolic(name: str, opset: int) -> bool:
+    """Tell whether the TorchScript exporter knows an op. Without the name, it is taken not to."""
+    # The function is public, and its module has moved from version to version.
+    registration = torch.onnx.register_custom_op_symbolic.__globals__.get("registration")
+    versions = registration and registration.registry.get_function_group(name)
+    return versions is not None and versions.get(opset) is not None
 
 
 def register_container(

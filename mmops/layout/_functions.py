@@ -13,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from mmops._core.op import Function, Op
 from mmops.layout._containers import Batch, LayoutTensor, Tagged, data_of, letters_of
@@ -23,6 +24,7 @@ from mmops.layout._letters import UNKNOWN, axes_by_name, inverse, permuted
 ANY = "..."
 # For a Module whose options decide the layout, a function of the Module.
 Stated = str | Callable[[Any], str]
+_NOT_PLAIN = (Tagged, Proxy)
 
 
 def takes_layouts(returns: Stated, **inputs: Stated) -> Callable[[Function], Function]:
@@ -52,13 +54,28 @@ def with_layouts(
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         for each in (*args, *kwargs.values()) if kwargs else args:
-            if isinstance(each, Tagged):
+            if type(each) is not Tensor and isinstance(each, _NOT_PLAIN):
+                if isinstance(each, Proxy):
+                    return _record(each, wrapper, function, args, kwargs)
                 return _call_tagged(function, names, inputs, outputs, args, kwargs)
         return function(*args, **kwargs)
 
     # `torch.compile` counts recompilations by code object, so each function needs its own.
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__qualname__.replace(".", "_"))
     return cast(Function, functools.wraps(function)(wrapper))
+
+
+def _record(
+    proxy: Proxy,
+    wrapper: Callable[..., Any],
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """For `torch.fx`, a function is one node, and a Module's `forward` is traced through."""
+    if args and isinstance(args[0], torch.nn.Module):
+        return function(*args, **kwargs)
+    return proxy.tracer.create_proxy("call_function", wrapper, args, kwargs)
 
 
 def _call_tagged(

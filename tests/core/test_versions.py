@@ -1,12 +1,11 @@
 """What an older torch lacks is made up for, or refused by name."""
 
-import io
 import types
 
 import pytest
 import torch
 
-from mmops import _versions, ops
+from mmops import _versions
 from mmops.cli import main
 
 
@@ -34,15 +33,3 @@ def test_the_accelerator_is_found_without_torchs_help(present, expected, monkeyp
         module = types.SimpleNamespace(is_available=lambda name=name: name in present)
         monkeypatch.setattr(torch, name, module, raising=False)
     assert _versions.accelerator_type() == expected
-
-
-def export_to_onnx(**options):
-    example = torch.ones(1, 1, 4, 4), torch.tensor([[0.0, 0, 0, 3, 3]])
-    torch.onnx.export(ops.RoIAlign(2), example, io.BytesIO(), **options)
-
-
-@pytest.mark.skipif(_versions.TORCH >= (2, 9), reason="this torch's default exporter takes the ops")
-def test_the_default_onnx_exporter_of_an_older_torch_says_what_to_do():
-    advice = "needs torch 2.8" if _versions.TORCH < (2, 8) else "pass dynamo=True"
-    with pytest.raises(NotImplementedError, match=advice):
-        export_to_onnx()

@@ -28,6 +28,8 @@ ON_MAPS = {
     "FusedBiasLeakyReLU": lambda: (ops.FusedBiasLeakyReLU(MAPS.shape[1]),),
     "RoIAlign": lambda: (ops.RoIAlign(2), ROIS),
     "RoIPool": lambda: (ops.RoIPool(2), ROIS),
+    "PrRoIPool": lambda: (ops.PrRoIPool(2), ROIS),
+    "BezierAlign": lambda: (ops.BezierAlign(2, 5.0, 0), filled(1, 17)),
     "SimpleRoIAlign": lambda: (ops.SimpleRoIAlign(2, 1.0), ROIS),
     "RiRoIAlignRotated": lambda: (ops.RiRoIAlignRotated(2, 1.0), ROTATED_ROIS),
     "RoIAlignRotated": lambda: (ops.RoIAlignRotated(2, 1.0), ROTATED_ROIS),
@@ -79,7 +81,9 @@ def test_no_module_is_left_out():
     }
     below = {"MultiScaleDeformableAttention", "SigmoidFocalLoss", "SoftmaxFocalLoss"}
     on_clouds = {name for name in modules if re.search("Point|Group|Voxel|Scatter|Sparse|SubM|3d", name)}
-    assert modules - ON_MAPS.keys() - on_clouds - {"BaseMergeCell", "Correlation", "TINShift"} == below
+    modules.remove("MultiScaleRoIAlign")  # It takes a dict of maps, and is tested with its op.
+    not_maps = {"BaseMergeCell", "BorderAlign", "Correlation", "DCNv3", "DCNv4", "TINShift"}
+    assert modules - ON_MAPS.keys() - on_clouds - not_maps == below
 
 
 @pytest.mark.parametrize("loss", ["SigmoidFocalLoss", "SoftmaxFocalLoss"])
