@@ -11,7 +11,9 @@ from mmops._core.op import Op, Output, coordinate, feature, index
 from mmops._core.registry import Backend, Kernel, list_backends, list_ops, register_backend
 from mmops._core.select import set_fallback, use_backend
 from mmops._core.torch_op import TensorOp
+from mmops.compat import _flops  # noqa: F401 (it acts on import)
 from mmops.layout._convert import convert
+from mmops.ops import _torchscript  # noqa: F401 (it acts on import)
 
 __version__ = "0.1.0"
 

@@ -13,3 +13,9 @@ def seeded():
 def host_backend(request):
     with mmops.use_backend(request.param):
         yield request.param
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def model_device(request):
+    """Where a whole model runs."""
+    return request.param

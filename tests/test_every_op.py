@@ -68,7 +68,7 @@ def spoiled(name, draw):
         if args[at] is not None and spec.role == "coordinate":
             args[at] = args[at].clone(memory_format=torch.contiguous_format)
             rows = args[at].view(-1, args[at].shape[-1])
-            rows = rows[:, 1:] if spec.name == "rois" else rows  # A wrong batch index raises.
+            rows = rows[:, 1:] if spec.name in ("rois", "beziers") else rows  # A wrong batch index raises.
             for _ in range(draw.randint(1, 3)):
                 row, column = rows[draw.randrange(len(rows))], draw.randrange(rows.shape[1])
                 other = (column + 2) % len(row)

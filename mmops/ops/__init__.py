@@ -4,7 +4,9 @@ from mmops.ops.active_rotated_filter import active_rotated_filter
 from mmops.ops.assign_score_withk import assign_score_withk
 from mmops.ops.ball_query import ball_query
 from mmops.ops.bbox import bbox_overlaps
+from mmops.ops.bezier_align import BezierAlign, bezier_align
 from mmops.ops.bias_act import bias_act
+from mmops.ops.border_align import BorderAlign, border_align
 from mmops.ops.box_iou_quadri import box_iou_quadri
 from mmops.ops.box_iou_rotated import box_iou_rotated
 from mmops.ops.carafe import CARAFE, CARAFENaive, CARAFEPack, carafe, carafe_naive
@@ -13,8 +15,11 @@ from mmops.ops.chamfer_distance import chamfer_distance
 from mmops.ops.contour_expand import contour_expand
 from mmops.ops.conv2d_gradfix import conv2d, conv_transpose2d
 from mmops.ops.convert_color import convert_color
+from mmops.ops.convex_iou import convex_giou, convex_iou
 from mmops.ops.corner_pool import CornerPool
 from mmops.ops.correlation import Correlation
+from mmops.ops.dcnv3 import DCNv3, dcnv3
+from mmops.ops.dcnv4 import DCNv4, dcnv4
 from mmops.ops.deform_conv import DeformConv2d, DeformConv2dPack, deform_conv2d
 from mmops.ops.deform_roi_pool import (
     DeformRoIPool,
@@ -42,6 +47,7 @@ from mmops.ops.iou3d import (
 from mmops.ops.knn import knn
 from mmops.ops.masked_conv import MaskedConv2d, masked_conv2d
 from mmops.ops.merge_cells import BaseMergeCell, ConcatCell, GlobalPoolingCell, SumCell
+from mmops.ops.min_area_polygons import min_area_polygons
 from mmops.ops.modulated_deform_conv import (
     ModulatedDeformConv2d,
     ModulatedDeformConv2dPack,
@@ -50,6 +56,7 @@ from mmops.ops.modulated_deform_conv import (
 from mmops.ops.multi_scale_deform_attn import (
     MultiScaleDeformableAttention,
     MultiScaleDeformableAttnFunction,
+    multi_scale_deformable_attn,
     multi_scale_deformable_attn_pytorch,
 )
 from mmops.ops.nms import batched_nms, nms
@@ -58,8 +65,11 @@ from mmops.ops.nms_rotated import nms_quadri, nms_rotated
 from mmops.ops.pixel_group import pixel_group
 from mmops.ops.point_sample import SimpleRoIAlign, point_sample, rel_roi_point_to_rel_img_point
 from mmops.ops.points_in_boxes import points_in_boxes_all, points_in_boxes_cpu, points_in_boxes_part
+from mmops.ops.points_in_polygons import points_in_polygons
 from mmops.ops.points_sampler import PointsSampler
+from mmops.ops.prroi_pool import PrRoIPool, prroi_pool
 from mmops.ops.psa_mask import PSAMask
+from mmops.ops.pyramid_roi_align import MultiScaleRoIAlign, pyramid_roi_align
 from mmops.ops.python_function import python_function
 from mmops.ops.riroi_align_rotated import RiRoIAlignRotated, riroi_align_rotated
 from mmops.ops.roi_align import RoIAlign, roi_align
@@ -67,6 +77,8 @@ from mmops.ops.roi_align_rotated import RoIAlignRotated, roi_align_rotated
 from mmops.ops.roi_pool import RoIPool, roi_pool
 from mmops.ops.roiaware_pool3d import RoIAwarePool3d
 from mmops.ops.roipoint_pool3d import RoIPointPool3d
+from mmops.ops.rotated_feature_align import rotated_feature_align
+from mmops.ops.rounded_roi_pool import rounded_roi_pool
 from mmops.ops.saconv import SAConv2d
 from mmops.ops.scatter_points import DynamicScatter, dynamic_scatter
 from mmops.ops.soft_nms import soft_nms
@@ -98,12 +110,16 @@ from mmops.ops.voxelize import Voxelization, voxelization
 __all__ = [
     "CARAFE",
     "BaseMergeCell",
+    "BezierAlign",
+    "BorderAlign",
     "CARAFENaive",
     "CARAFEPack",
     "ConcatCell",
     "CornerPool",
     "Correlation",
     "CrissCrossAttention",
+    "DCNv3",
+    "DCNv4",
     "DeformConv2d",
     "DeformConv2dPack",
     "DeformRoIPool",
@@ -118,8 +134,10 @@ __all__ = [
     "ModulatedDeformRoIPoolPack",
     "MultiScaleDeformableAttention",
     "MultiScaleDeformableAttnFunction",
+    "MultiScaleRoIAlign",
     "PSAMask",
     "PointsSampler",
+    "PrRoIPool",
     "QueryAndGroup",
     "RiRoIAlignRotated",
     "RoIAlign",
@@ -153,7 +171,9 @@ __all__ = [
     "ball_query",
     "batched_nms",
     "bbox_overlaps",
+    "bezier_align",
     "bias_act",
+    "border_align",
     "box_iou_quadri",
     "box_iou_rotated",
     "boxes_iou3d",
@@ -166,6 +186,10 @@ __all__ = [
     "conv2d",
     "conv_transpose2d",
     "convert_color",
+    "convex_giou",
+    "convex_iou",
+    "dcnv3",
+    "dcnv4",
     "deform_conv2d",
     "deform_roi_pool",
     "diff_iou_rotated_2d",
@@ -181,7 +205,9 @@ __all__ = [
     "grouping_operation",
     "knn",
     "masked_conv2d",
+    "min_area_polygons",
     "modulated_deform_conv2d",
+    "multi_scale_deformable_attn",
     "multi_scale_deformable_attn_pytorch",
     "nms",
     "nms3d",
@@ -196,12 +222,17 @@ __all__ = [
     "points_in_boxes_all",
     "points_in_boxes_cpu",
     "points_in_boxes_part",
+    "points_in_polygons",
+    "prroi_pool",
+    "pyramid_roi_align",
     "python_function",
     "rel_roi_point_to_rel_img_point",
     "riroi_align_rotated",
     "roi_align",
     "roi_align_rotated",
     "roi_pool",
+    "rotated_feature_align",
+    "rounded_roi_pool",
     "scatter_nd",
     "sigmoid_focal_loss",
     "soft_nms",

@@ -43,8 +43,8 @@ def as_labels(name: str, labels: Tensor, boxes: Tensor) -> Tensor:
     dtypes = (*INTEGER_DTYPES, torch.bool, *FLOAT_DTYPES)
     check_tensor(name, labels, (boxes.shape[0],), dtypes=dtypes, beside=boxes)
     # Labels cut from a table of detections are floats. Equal values have equal bits, once -0 is 0.
-    # ONNX can't read bits, so an exported model takes them for whole numbers.
-    if labels.is_floating_point() and not _versions.is_exporting():
+    # ONNX and `torch.jit.trace` can't read bits, so their graphs take them for whole numbers.
+    if labels.is_floating_point() and not _versions.is_exporting() and not torch.jit.is_tracing():
         wide = labels.detach().to(torch.promote_types(labels.dtype, torch.float32)) + 0.0
         labels = wide.view(torch.int64 if wide.dtype == torch.float64 else torch.int32)
     return labels.long()
@@ -52,4 +52,7 @@ def as_labels(name: str, labels: Tensor, boxes: Tensor) -> Tensor:
 
 def detections(boxes: Tensor, scores: Tensor, kept: Tensor) -> Tensor:
     """Return the kept boxes, each with its score appended."""
+    count = kept.shape[0]
+    if not torch.compiler.is_compiling() and type(count) is int and 3 * count > 2 * boxes.shape[0]:
+        return torch.column_stack((boxes, scores)).index_select(0, kept)  # Half as many calls.
     return torch.cat([boxes.index_select(0, kept), scores.index_select(0, kept).unsqueeze(1)], dim=1)

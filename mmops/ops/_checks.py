@@ -95,9 +95,9 @@ def as_bool(name: str, value: Any) -> bool:
 
 def as_pair(name: str, value: Any, low: int | None = None, high: int | None = None) -> tuple[int, int]:
     """Return an int, or a sequence of two, as (height, width)."""
-    if type(value) is not tuple and isinstance(value, (np.ndarray, Tensor)):
+    if type(value) not in (int, tuple) and isinstance(value, (np.ndarray, Tensor)):
         value = value.tolist()
-    if not isinstance(value, (tuple, list)):
+    if type(value) is int or not isinstance(value, (tuple, list)):
         size = as_int(name, value, low, high)
         return size, size
     if len(value) != 2:
@@ -105,8 +105,25 @@ def as_pair(name: str, value: Any, low: int | None = None, high: int | None = No
     return as_int(name, value[0], low, high), as_int(name, value[1], low, high)
 
 
+def as_size(name: str, value: Any, low: int) -> int:
+    """Like `as_int`, but a size that `torch.jit.trace` gives as a tensor stays one, and so may vary."""
+    size = as_int(name, value, low)
+    is_traced = torch.jit.is_tracing() and isinstance(value, Tensor) and value.dtype == torch.int64
+    return value if is_traced and value.dim() == 0 else size
+
+
+def as_map_size(name: str, value: Any) -> tuple[int, int]:
+    """Like `as_pair`, for what may be a map's height and width."""
+    pair = as_pair(name, value, 1)
+    return (
+        (as_size(name, value[0], 1), as_size(name, value[1], 1)) if isinstance(value, (tuple, list)) else pair
+    )
+
+
 def as_choice(name: str, value: Any, choices: Sequence[str]) -> str:
     """Return the one of `choices` that `value` spells, in any letter case."""
+    if type(value) is str and value in choices:
+        return value
     if isinstance(value, str):
         for choice in choices:
             if value.lower() == choice.lower():
@@ -120,7 +137,7 @@ def with_older_names(**names: str) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def renamed(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **rename_older(kwargs, **names))
+            return function(*args, **rename_older(kwargs, **names)) if kwargs else function(*args)
 
         return cast(Function, renamed)
 

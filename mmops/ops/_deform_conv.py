@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -100,7 +100,11 @@ class DeformableConvolution(nn.Module):
         self.bias: nn.Parameter | None
         self.register_parameter("bias", nn.Parameter(torch.zeros(self.out_channels)) if bias else None)
 
-    def _options(self) -> tuple[Size, Size, Size, int, int]:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._parameters.setdefault("bias", None)  # mmcv's `DeformConv2d` has no such attribute.
+
+    def _options(self) -> tuple[tuple[int, int], tuple[int, int], tuple[int, int], int, int]:
         return self.stride, self.padding, self.dilation, self.groups, self.deform_groups
 
     def _add_conv_offset(self, values_per_sample: int) -> None:

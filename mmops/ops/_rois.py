@@ -41,7 +41,7 @@ def pooled_shape(input: Tensor, rois: Tensor, output_size: Sequence[int], *_: An
     return (rois.shape[0], input.shape[1], output_size[0], output_size[1])
 
 
-def check_batch_indices(input: Tensor, rois: Tensor, *_: Any) -> None:
+def check_batch_indices(input: Tensor, rois: Tensor, *_: Any, name: str = "rois") -> None:
     images = input.shape[0]
     if rois.shape[0] <= 8:  # Below this, a list is quicker than a reduction.
         indices = [row[0] for row in rois.tolist()]
@@ -51,6 +51,6 @@ def check_batch_indices(input: Tensor, rois: Tensor, *_: Any) -> None:
         if not 0 <= batch_index < images:
             row, value = next((r, v) for r, v in enumerate(rois[:, 0].tolist()) if not 0 <= v < images)
             raise ValueError(
-                f"rois row {row} has batch index {value:g}, but input has {images} images: "
+                f"{name} row {row} has batch index {value:g}, but input has {images} images: "
                 f"it must be at least 0 and below {images}"
             )

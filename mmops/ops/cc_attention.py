@@ -37,8 +37,8 @@ class CrissCrossAttention(nn.Module):
         query, key, value = (
             conv(pixels).movedim(1, 3) for conv in (self.query_conv, self.key_conv, self.value_conv)
         )
-        in_row = query @ key.mT
-        in_column = query.transpose(1, 2) @ key.transpose(1, 2).mT
+        in_row = query @ key.transpose(2, 3)
+        in_column = query.transpose(1, 2) @ key.permute(0, 2, 3, 1)
         # A position lies in both its row and its column, and must count once.
         in_column = in_column.masked_fill(torch.eye(height, device=x.device) > 0, -torch.inf)
         weights = torch.cat([in_row, in_column.transpose(1, 2)], dim=3).softmax(dim=3)

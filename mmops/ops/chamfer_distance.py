@@ -35,10 +35,16 @@ def chamfer_distance(xyz1: Tensor, xyz2: Tensor) -> tuple[Tensor, Tensor, Tensor
 
 
 def _to_nearest(points: Tensor, others: Tensor, nearest: Tensor) -> Tensor:
+    """x and y are kept apart, since torch is slow along an axis of two."""
+    wide = functional.pad(others.to(torch.promote_types(others.dtype, torch.float32)), (0, 0, 0, 1))
+    (x, y), at = points.unbind(2), nearest.long()
+    their_x, their_y = (each.gather(1, at) for each in wide.unbind(2))
     # The padding index of a point that has no neighbour must neither be read nor get its gradient.
-    is_finite = points.isfinite().all(2)
-    padded = functional.pad(others.to(torch.promote_types(others.dtype, torch.float32)), (0, 0, 0, 1))
-    partners = padded.gather(1, nearest.long().unsqueeze(2).expand_as(points))
-    is_paired = is_finite & partners.isfinite().all(2) & (nearest < others.shape[1])
-    squares = (points - partners).where(is_paired.unsqueeze(2), 0).square().sum(2)
+    is_finite = _are_finite(x, y)
+    is_paired = is_finite & _are_finite(their_x, their_y) & (nearest < others.shape[1])
+    squares = (x - their_x).where(is_paired, 0).square() + (y - their_y).where(is_paired, 0).square()
     return squares.where(is_paired, math.inf).where(is_finite, math.nan).to(points.dtype)
+
+
+def _are_finite(x: Tensor, y: Tensor) -> Tensor:
+    return (x.abs() < math.inf) & (y.abs() < math.inf)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from torch import Tensor, nn
 
 from mmops.layout._functions import takes_layouts
+from mmops.ops import _exportable
 from mmops.ops._checks import as_choice, check_tensor
 
 __all__ = ["CornerPool"]
@@ -18,17 +21,22 @@ class CornerPool(nn.Module):
             "left" itself and all to its right; "bottom" and "right" mirror those.
     """
 
+    cummax_dim_flip: ClassVar = {
+        "top": (2, True),
+        "bottom": (2, False),
+        "left": (3, True),
+        "right": (3, False),
+    }
+
     def __init__(self, mode: str) -> None:
         super().__init__()
-        self.mode = as_choice("mode", mode, ("top", "bottom", "left", "right"))
+        self.mode = as_choice("mode", mode, list(self.cummax_dim_flip))
 
     @takes_layouts("NCHW", x="NCHW")
     def forward(self, x: Tensor) -> Tensor:
         check_tensor("x", x, ("N", "C", "H", "W"))
-        dim = 2 if self.mode in ("top", "bottom") else 3
-        if self.mode in ("top", "left"):
-            return x.flip(dim).cummax(dim).values.flip(dim)
-        return x.cummax(dim).values
+        dim, flips = self.cummax_dim_flip[self.mode]
+        return _exportable.cummax(x.flip(dim), dim).flip(dim) if flips else _exportable.cummax(x, dim)
 
     def extra_repr(self) -> str:
         return f"mode={self.mode}"

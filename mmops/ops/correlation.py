@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mmops._core.op import Output, feature
 from mmops._core.torch_op import TensorOp
 from mmops.layout._functions import takes_layouts
+from mmops.ops import _exportable
 from mmops.ops._checks import as_int, as_pair, check_tensor
 
 __all__ = ["Correlation", "correlation"]
@@ -61,6 +62,13 @@ def correlation(
     return _op(input1, input2, *_options(max_displacement, dilation_patch))
 
 
+def _window_sums(volume: Tensor, axis: int, extent: int, stride: int, dilation: int) -> Tensor:
+    if not _exportable.for_onnx():
+        return volume.unfold(axis, extent, stride)[..., ::dilation].sum(-1)
+    taps = [slice(at, at + 1 - extent or None, stride) for at in range(0, extent, dilation)]
+    return torch.stack([volume[(slice(None),) * axis + (tap,)] for tap in taps]).sum(0)
+
+
 class Correlation(nn.Module):
     """`correlation`, summed over a convolution's window. It gives `(N, 2d + 1, 2d + 1, h, w)`.
 
@@ -102,7 +110,7 @@ class Correlation(nn.Module):
                     f"than the kernel of size {size} with dilation {dilation}"
                 )
             if size[axis] > 1 or stride[axis] > 1:
-                volume = volume.unfold(3 + axis, extent, stride[axis])[..., :: dilation[axis]].sum(-1)
+                volume = _window_sums(volume, 3 + axis, extent, stride[axis], dilation[axis])
         return volume.to(input1.dtype)
 
     def extra_repr(self) -> str:

@@ -107,6 +107,10 @@ class DeformConv2d(_deform_conv.DeformableConvolution):
         nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
 
     def forward(self, x: Tensor, offset: Tensor) -> Tensor:
+        return self._convolve(x, offset)
+
+    def _convolve(self, x: Tensor, offset: Tensor) -> Tensor:
+        """The Pack's way here too, since TorchScript has no `super()`."""
         return deform_conv2d(x, offset, self.weight, *self._options())
 
 
@@ -125,4 +129,4 @@ class DeformConv2dPack(DeformConv2d):
 
     @takes_layouts("NCHW", x="NCHW")
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(x, self.conv_offset(x))
+        return self._convolve(x, self.conv_offset(x))

@@ -10,7 +10,7 @@ from mmops._core.torch_op import TensorOp
 from mmops.layout._functions import takes_layouts
 from mmops.ops._checks import check_tensor
 
-__all__ = ["diff_iou_rotated_2d", "diff_iou_rotated_3d"]
+__all__ = ["box2corners", "diff_iou_rotated_2d", "diff_iou_rotated_3d", "oriented_box_intersection_2d"]
 
 
 def _check(box1: Tensor, box2: Tensor) -> None:
@@ -25,6 +25,21 @@ _op = TensorOp(
     output=Output("??", like="box1"),
     shape=lambda box1, box2: box1.shape[:2],
     check=_check,
+)
+
+
+def _check_corners(corners1: Tensor, corners2: Tensor) -> None:
+    check_tensor("corners1", corners1, ("B", "N", 4, 2))
+    check_tensor("corners2", corners2, corners1.shape, beside=corners1)
+
+
+_intersection = TensorOp(
+    "oriented_box_intersection_2d",
+    family="box_intersection",
+    tensors=[coordinate("corners1", "????", grad=True), coordinate("corners2", "????", grad=True)],
+    output=(Output("??", like="corners1"), Output("????", like="corners1", grad=True)),
+    shape=lambda corners1, corners2: (corners1.shape[:2], (*corners1.shape[:2], 9, 2)),
+    check=_check_corners,
 )
 
 
@@ -75,3 +90,41 @@ def diff_iou_rotated_3d(box3d1: Tensor, box3d2: Tensor) -> Tensor:
     # Rounding may pass 1. Clamping would lose the gradient there.
     iou = iou - (iou.detach() - 1).clamp(min=0)
     return iou.where(boxes.isfinite().all(-1).all(0), torch.nan).to(box3d1.dtype)
+
+
+@takes_layouts("????", box="???")
+def box2corners(box: Tensor) -> Tensor:
+    """Return the corners of rotated boxes: (+w, +h), (-w, +h), (-w, -h), (+w, -h), halved and turned.
+
+    Args:
+        box: `(B, N, 5)`, as for `diff_iou_rotated_2d`.
+
+    Returns:
+        `(B, N, 4, 2)`, in the dtype of `box`.
+    """
+    check_tensor("box", box, ("B", "N", 5))
+    x, y, w, h, angle = box.to(torch.promote_types(box.dtype, torch.float32)).unbind(2)
+    cos, sin = angle.cos() / 2, angle.sin() / 2
+    wx, wy, hx, hy = w * cos, w * sin, h * sin, h * cos
+    ax, ay, bx, by = wx - hx, wy + hy, wx + hx, wy - hy
+    corners = torch.stack([x + ax, y + ay, x - bx, y - by, x - ax, y - ay, x + bx, y + by], dim=2)
+    return corners.unflatten(2, (4, 2)).to(box.dtype)
+
+
+@_intersection.function
+def oriented_box_intersection_2d(corners1: Tensor, corners2: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the area and the outline of each box's overlap with its partner. Both have gradients.
+
+    Boxes that are apart, only touch or have no area give zeros, and a NaN or an infinity gives NaN. Where two
+    sides coincide, that of `corners1` gets the gradient.
+
+    Args:
+        corners1: `(B, N, 4, 2)`: the corners of boxes, or of any convex quadrilaterals, either way round.
+        corners2: `(B, N, 4, 2)`.
+
+    Returns:
+        The areas, `(B, N)`, in the dtype of `corners1`.
+        The vertices, `(B, N, 9, 2)`: by their angle about their mean, from +x toward +y, then the first
+            again, then zeros.
+    """
+    return _intersection(corners1, corners2)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmops.layout._functions import takes_layouts
-from mmops.ops._checks import as_bool, as_choice, as_int, as_pair, check_tensor
+from mmops.ops._checks import as_bool, as_choice, as_int, as_map_size, check_tensor
 from mmops.ops._conv_block import Config, ConvBlock
 
 __all__ = ["BaseMergeCell", "ConcatCell", "GlobalPoolingCell", "SumCell"]
@@ -78,7 +78,7 @@ class BaseMergeCell(nn.Module):
         check_tensor("x2", x2, (x1.shape[0], x1.shape[1], "H", "W"), beside=x1)
         if out_size is None:
             out_size = x2.shape[2:] if _is_smaller(x1, x2.shape[2:]) else x1.shape[2:]
-        size = as_pair("out_size", out_size, 1)
+        size = as_map_size("out_size", out_size)
         merged = self._binary_op(
             self._resize(self.input1_conv(x1), size), self._resize(self.input2_conv(x2), size)
         )
@@ -127,9 +127,14 @@ class GlobalPoolingCell(BaseMergeCell):
         self, in_channels: int | None = None, out_channels: int | None = None, **kwargs: Any
     ) -> None:
         super().__init__(in_channels, out_channels, **kwargs)
+        self.global_pool = nn.AdaptiveAvgPool2d(1)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._modules.setdefault("global_pool", nn.AdaptiveAvgPool2d(1))  # Older pickles have none.
 
     def _binary_op(self, x1: Tensor, x2: Tensor) -> Tensor:
-        return x2 + x2.mean(dim=(2, 3), keepdim=True).sigmoid() * x1
+        return x2 + self.global_pool(x2).sigmoid() * x1
 
 
 def _is_smaller(x: Tensor, size: Sequence[int]) -> bool:

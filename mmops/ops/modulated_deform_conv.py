@@ -47,7 +47,7 @@ _op = TensorOp(
 )
 
 
-def _read_flat(tensor: Tensor, height: int, width: int) -> Tensor:
+def read_flat(tensor: Tensor, height: int, width: int) -> Tensor:
     """Return `tensor` in `shape`. From a larger map, take the first values of each sample."""
     if isinstance(tensor, Tensor) and tensor.dim() == 4:
         batch, channels, rows, columns = tensor.shape
@@ -94,7 +94,7 @@ def modulated_deform_conv2d(
     if isinstance(input, Tensor) and isinstance(weight, Tensor) and input.dim() == weight.dim() == 4:
         height, width = _deform_conv.output_size(input, weight, options)
         if height > 0 and width > 0:
-            offset, mask = _read_flat(offset, height, width), _read_flat(mask, height, width)
+            offset, mask = read_flat(offset, height, width), read_flat(mask, height, width)
     return _op(input, offset, mask, weight, bias, *options)
 
 
@@ -126,6 +126,10 @@ class ModulatedDeformConv2d(_deform_conv.DeformableConvolution):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        return self._convolve(x, offset, mask)
+
+    def _convolve(self, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        """The Pack's way here too, since TorchScript has no `super()`."""
         return modulated_deform_conv2d(x, offset, mask, self.weight, self.bias, *self._options())
 
 
@@ -146,6 +150,6 @@ class ModulatedDeformConv2dPack(ModulatedDeformConv2d):
 
     @takes_layouts("NCHW", x="NCHW")
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        samples = self.conv_offset.out_channels // 3
+        samples = self.deform_groups * self.kernel_size[0] * self.kernel_size[1]
         offset, logits = self.conv_offset(x).split([2 * samples, samples], dim=1)
-        return super().forward(x, offset, logits.sigmoid())
+        return self._convolve(x, offset, logits.sigmoid())

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from mmops._core.op import Output, coordinate, feature, index
 from mmops._core.torch_op import TensorOp
 from mmops.layout._functions import takes_layouts
+from mmops.ops import _exportable
 from mmops.ops._checks import FLOAT_DTYPES, INTEGER_DTYPES, as_bool, as_float, as_int, check_tensor
 
 __all__ = [
     "MultiScaleDeformableAttention",
     "MultiScaleDeformableAttnFunction",
+    "multi_scale_deformable_attn",
     "multi_scale_deformable_attn_pytorch",
 ]
 
@@ -124,6 +126,58 @@ class MultiScaleDeformableAttnFunction:
     apply = staticmethod(_attend)
 
 
+@takes_layouts("N?C", value="N???", sampling_locations="N...", attention_weights="N...")
+def multi_scale_deformable_attn(
+    value: Tensor,
+    spatial_shapes: Integers,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    *,
+    level_start_index: Integers | None = None,
+    points_per_level: Sequence[int] | None = None,
+) -> Tensor:
+    """Sum, for each query and head, weighted bilinear samples from several feature maps.
+
+    It follows the rules of `MultiScaleDeformableAttnFunction.apply`, and runs the same kernels.
+
+    Args:
+        value: `(N, S, heads, channels)`: the maps, flattened and joined.
+        spatial_shapes: `(levels, 2)`: each map's height and width, as a tensor or a list.
+        sampling_locations: `(N, queries, heads, levels, points, 2)`: x and y, with 0 and 1 at the edges.
+        attention_weights: `(N, queries, heads, levels, points)`.
+        level_start_index: `(levels,)`: where each map starts in `S`. By default one follows the other.
+        points_per_level: For levels with different numbers of points. The locations and weights then have
+            one axis, of `sum(points_per_level)`, in place of `levels, points`.
+
+    Returns:
+        `(N, queries, heads * channels)`, in the dtype of `value`.
+    """
+    if points_per_level is not None:
+        counts = [as_int("points_per_level", count, 0) for count in points_per_level]
+        if len(counts) != len(spatial_shapes):
+            raise ValueError(
+                f"points_per_level must have a count for each of {len(spatial_shapes)} levels, got {counts}"
+            )
+        check_tensor("sampling_locations", sampling_locations, ("N", "queries", "heads", sum(counts), 2))
+        check_tensor("attention_weights", attention_weights, sampling_locations.shape[:-1])
+        # The added points lie outside the maps, so that they read nothing.
+        sampling_locations = _with_equal_levels(sampling_locations, counts, -2.0)
+        attention_weights = _with_equal_levels(attention_weights, counts, 0.0)
+    return _attend(value, spatial_shapes, level_start_index, sampling_locations, attention_weights)
+
+
+def _with_equal_levels(samples: Tensor, counts: list[int], filler: float) -> Tensor:
+    """Split axis 3 into levels and points, and fill each level up to the largest count."""
+    most = max(counts) if counts else 0
+    if sum(counts) < most * len(counts):
+        filling = samples.new_full((), filler).expand(*samples.shape[:3], most, *samples.shape[4:])
+        pieces = []
+        for level in samples.split(counts, dim=3):
+            pieces += [level, filling[:, :, :, level.shape[3] :]]
+        samples = torch.cat(pieces, dim=3)
+    return samples.unflatten(3, (len(counts), most))
+
+
 def multi_scale_deformable_attn_pytorch(
     value: Tensor,
     spatial_shapes: Integers | None = None,
@@ -132,7 +186,7 @@ def multi_scale_deformable_attn_pytorch(
     *,
     value_spatial_shapes: Integers | None = None,
 ) -> Tensor:
-    """`MultiScaleDeformableAttnFunction.apply` for maps that follow each other. It runs the same kernels.
+    """`multi_scale_deformable_attn` under mmcv's name. It runs the same kernels, not plain torch.
 
     The first four arguments are required. `value_spatial_shapes` is mmcv's keyword for `spatial_shapes`.
     """
@@ -294,7 +348,7 @@ class MultiScaleDeformableAttention(nn.Module):
             )
         anchors = reference_points[:, :, None, :, None]
         if columns == 2:
-            return torch.addcdiv(anchors, offsets, shapes.flip(1)[:, None].to(offsets.dtype))
+            return _exportable.addcdiv(anchors, offsets, shapes.flip(1)[:, None].to(offsets.dtype))
         return torch.addcmul(anchors[..., :2], offsets, anchors[..., 2:], value=0.5 / self.num_points)
 
     def extra_repr(self) -> str:

@@ -16,7 +16,16 @@ from mmops._core.op import Output, coordinate, index
 from mmops._core.registry import Kernel
 from mmops._core.torch_op import TensorOp
 from mmops.ops import _boxes
-from mmops.ops._checks import as_bool, as_choice, as_float, as_int, check_tensor, rename_older
+from mmops.ops._checks import (
+    as_bool,
+    as_choice,
+    as_float,
+    as_int,
+    check_tensor,
+    rename_older,
+    with_older_names,
+)
+from mmops.ops._own_nms import suppress_with
 
 __all__ = ["batched_nms", "nms"]
 
@@ -39,7 +48,7 @@ def _class_by_class(kernel: Kernel) -> Kernel:
     def unsupported(boxes: Tensor, scores: Tensor, idxs: Tensor, *options: Any) -> str | None:
         return kernel.unsupported(boxes, scores, *options) if kernel.unsupported else None
 
-    return dataclasses.replace(kernel, function=run, unsupported=unsupported)
+    return dataclasses.replace(kernel, function=run, unsupported=unsupported, fused_function=None)
 
 
 def _options(
@@ -77,7 +86,14 @@ _batched_nms = TensorOp(
 )
 
 
+def _detect(op: TensorOp, boxes: Tensor, scores: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """Gathering the kept boxes in torch takes longer than a small suppression, so a kernel may do both."""
+    result = op(boxes, scores, *rest, may_fuse=True)
+    return result if isinstance(result, tuple) else (_boxes.detections(boxes, scores, result), result)
+
+
 @_nms.function
+@with_older_names(iou_thr="iou_threshold")
 def nms(
     boxes: Any,
     scores: Any,
@@ -104,8 +120,7 @@ def nms(
     """
     as_numpy = isinstance(boxes, np.ndarray)
     boxes, scores = _boxes.from_numpy(boxes), _boxes.from_numpy(scores)
-    kept = _nms(boxes, scores, *_options(iou_threshold, offset, score_threshold, max_num))
-    dets = _boxes.detections(boxes, scores, kept)
+    dets, kept = _detect(_nms, boxes, scores, *_options(iou_threshold, offset, score_threshold, max_num))
     return (dets.numpy(force=True), kept.numpy()) if as_numpy else (dets, kept)
 
 
@@ -149,12 +164,9 @@ def _hard(
     score_threshold: float = 0,
 ) -> tuple[Tensor, Tensor]:
     normalised = _options(iou_threshold, offset, score_threshold, max_num)
-    kept = (
-        _nms(boxes, scores, *normalised)
-        if labels is None
-        else _batched_nms(boxes, scores, labels, *normalised)
-    )
-    return _boxes.detections(boxes, scores, kept), kept
+    if labels is None:
+        return _detect(_nms, boxes, scores, *normalised)
+    return _detect(_batched_nms, boxes, scores, labels, *normalised)
 
 
 @_batched_nms.function
@@ -174,6 +186,8 @@ def batched_nms(
         nms_cfg: None only sorts by score. `type` names the suppression ("nms" by default), `max_num`
             limits the result, `class_agnostic` overrides the argument, and `split_thr` is accepted and
             has no effect. Other keys are options of the suppression. It is not changed.
+            `type` may also be a function of your own that takes and returns what `nms` does. It gets all
+            boxes at once, each class moved clear of the others, or from `split_thr` boxes on, class by class.
         class_agnostic: Treat all boxes as one class.
 
     Returns:
@@ -186,17 +200,19 @@ def batched_nms(
         return _boxes.detections(boxes, scores, order), order
     if not isinstance(nms_cfg, Mapping):
         raise TypeError(f"nms_cfg must be a dict or None, got {type(nms_cfg).__name__}")
-    options = rename_older(nms_cfg, iou_thr="iou_threshold")
-    options.pop("split_thr", None)
+    options = dict(nms_cfg)
     kind = options.pop("type", "nms")
+    agnostic = as_bool("class_agnostic", options.pop("class_agnostic", class_agnostic))
+    labels = None if agnostic else _boxes.as_labels("idxs", idxs, boxes)
+    if callable(kind) and kind is not getattr(sys.modules[__package__], getattr(kind, "__name__", ""), None):
+        return suppress_with(kind, boxes, scores, labels, options)
+    options = rename_older(options, iou_thr="iou_threshold")
+    options.pop("split_thr", None)
     kind = as_choice("nms_cfg['type']", getattr(kind, "__name__", kind), list(_TYPES))
     kind = "nms_rotated" if kind == "nms" and boxes.shape[1] == 5 else kind
     max_num = as_int("max_num", options.pop("max_num", -1))
-    agnostic = as_bool("class_agnostic", options.pop("class_agnostic", class_agnostic))
     _check_keys(kind, options)
-    return _TYPES[kind](
-        boxes, scores, None if agnostic else _boxes.as_labels("idxs", idxs, boxes), max_num, **options
-    )
+    return _TYPES[kind](boxes, scores, labels, max_num, **options)
 
 
 def __getattr__(name: str) -> Any:

@@ -40,7 +40,7 @@ def _suppress(
 ) -> tuple[Any, Any]:
     as_numpy = isinstance(dets, np.ndarray)
     dets, scores, labels = _boxes.from_numpy(dets), _boxes.from_numpy(scores), _boxes.from_numpy(labels)
-    if labels is not None:
+    if labels is not None and getattr(labels, "dtype", None) != torch.int64:  # Else the op checks them.
         _boxes.check_boxes_and_scores(dets, scores, 5 if op is _rotated else 8, "dets")
         labels = _boxes.as_labels("labels", labels, dets)
     kept = op(dets, scores, labels, _boxes.as_iou_threshold(iou_threshold), *options)

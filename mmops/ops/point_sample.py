@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mmops.layout._functions import takes_layouts
 from mmops.ops import _rois
-from mmops.ops._checks import as_bool, as_int, as_pair, check_tensor
+from mmops.ops._checks import as_bool, as_map_size, as_pair, as_size, check_tensor
 
 __all__ = [
     "SimpleRoIAlign",
@@ -83,7 +83,7 @@ def generate_grid(num_grid: int, size: Sequence[int], device: torch.device | str
     """Return `(num_grid, h * w, 2)`: x and y in 0..1 of each cell's centre in an `(h, w)` grid, by rows."""
     y, x = ((torch.arange(side, device=device) + 0.5) / side for side in as_pair("size", size, 1))
     centres = torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=2).flatten(0, 1)
-    return centres.expand(as_int("num_grid", num_grid, 0), -1, -1)
+    return centres.expand(as_size("num_grid", num_grid, 0), -1, -1)
 
 
 @takes_layouts("???", rel_roi_points="???")
@@ -108,7 +108,7 @@ def abs_img_point_to_rel_img_point(
     if isinstance(img, Tensor) and img.dim() > 1:
         check_tensor("img", img, ("N", "C", "H", "W"), dtypes=[img.dtype])
         img = img.shape[2:]
-    height, width = as_pair("img", img, 1)
+    height, width = as_map_size("img", img)
     x, y = (abs_img_points * _rois.as_spatial_scale(spatial_scale)).unbind(2)
     return torch.stack([x / width, y / height], dim=2)
 

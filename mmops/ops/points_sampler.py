@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from mmops.ops._checks import as_choice, as_int, check_tensor
 from mmops.ops.furthest_point_sample import furthest_point_sample, furthest_point_sample_with_features
 
 __all__ = ["PointsSampler"]
+
+_MODES = {"DFPSSampler": "D-FPS", "FFPSSampler": "F-FPS", "FSSampler": "FS"}
 
 
 class PointsSampler(nn.Module):
@@ -37,9 +40,7 @@ class PointsSampler(nn.Module):
                 f"num_point, fps_mod_list and fps_sample_range_list must be lists of one length, got {lists}"
             )
         self.num_point = [as_int("num_point", each, 0) for each in num_point]
-        self.fps_mod_list = [
-            as_choice("fps_mod_list", each, ("D-FPS", "F-FPS", "FS")) for each in fps_mod_list
-        ]
+        self.fps_mod_list = [as_choice("fps_mod_list", each, list(_MODES.values())) for each in fps_mod_list]
         self.fps_sample_range_list = [as_int("fps_sample_range_list", each) for each in fps_sample_range_list]
         *inner, last = self.fps_sample_range_list
         bounds = [0, *inner] if last == -1 else [0, *inner, last]
@@ -48,6 +49,11 @@ class PointsSampler(nn.Module):
                 "fps_sample_range_list must hold rising ends of slices, with -1 only as the last, "
                 f"got {self.fps_sample_range_list}"
             )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "fps_mod_list" not in state:  # mmcv keeps a Module for each mode.
+            self.fps_mod_list = [_MODES[type(each).__name__] for each in self._modules.pop("samplers")]  # type: ignore[union-attr]
 
     @takes_layouts("N?", points_xyz="N??", features="NC?")
     def forward(self, points_xyz: Tensor, features: Tensor | None = None) -> Tensor:

@@ -29,20 +29,28 @@ class PSAMask(nn.Module):
         self.psa_type = as_choice("psa_type", psa_type, ("collect", "distribute"))
         self.mask_size = None if mask_size is None else as_pair("mask_size", mask_size, 1)
 
+    @property
+    def psa_type_enum(self) -> int:
+        return int(self.psa_type == "distribute")
+
     @takes_layouts("NCHW", input="NCHW")
     def forward(self, input: Tensor) -> Tensor:
         check_tensor("input", input, ("N", "C", "H", "W"))
         images, _, height, width = input.shape
-        mask_height, mask_width = self.mask_size or (2 * height - 1, 2 * width - 1)
+        mask_height, mask_width = 2 * height - 1, 2 * width - 1
+        if self.mask_size is not None:
+            mask_height, mask_width = as_pair("mask_size", self.mask_size, 1)  # mmcv pickles it as given.
         check_tensor("input", input, ("N", mask_height * mask_width, "H", "W"))
         rows, row_outside = self._cells(height, mask_height, input.device)
         columns, column_outside = self._cells(width, mask_width, input.device)
         positions = height * width
         channels = (rows[:, None, :, None] * mask_width + columns[:, None]).reshape(positions, positions)
         outside = (row_outside[:, None, :, None] | column_outside[:, None]).reshape(positions, positions)
-        masks, dim = (input.flatten(2), 1) if self.psa_type == "collect" else (input.flatten(2).mT, 2)
+        masks, dim = (
+            (input.flatten(2), 1) if self.psa_type == "collect" else (input.flatten(2).transpose(1, 2), 2)
+        )
         placed = masks.gather(dim, channels.expand(images, -1, -1)).masked_fill_(outside, 0)
-        return placed.unflatten(2, (height, width))
+        return placed.view(images, positions, height, width)
 
     def _cells(self, size: int, mask_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """For each pair of positions along an axis, return the mask's cell, and whether there is none."""

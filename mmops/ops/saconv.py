@@ -77,8 +77,7 @@ class SAConv2d(nn.Conv2d):
             "reflect" if x.shape[2] > 2 and x.shape[3] > 2 else "replicate"
         )  # Too small a map has no mirror.
         smoothed = nn.functional.avg_pool2d(nn.functional.pad(x, (2, 2, 2, 2), mode), 5, stride=1)
-        mean, deviation = _mean_and_deviation(self.weight)
-        weight = (self.weight - mean) / deviation * self.weight_gamma + self.weight_beta
+        weight = self._get_weight(self.weight)
         offsets = (self.offset_s(smoothed), self.offset_l(smoothed)) if self.use_deform else (None, None)
         near = self._convolve(x, offsets[0], weight, 1)
         far = self._convolve(x, offsets[1], weight + self.weight_diff, _ATROUS_RATE)
@@ -88,6 +87,11 @@ class SAConv2d(nn.Conv2d):
         if self.bias is not None:  # With no gradient at all, DistributedDataParallel would wait for it.
             context = context + 0 * self.bias.to(context.dtype)[:, None, None]
         return output + context
+
+    def _get_weight(self, weight: Tensor) -> Tensor:
+        """Standardize a weight. Subclasses call this by the name that it has in mmcv."""
+        mean, deviation = _mean_and_deviation(weight)
+        return (weight - mean) / deviation * self.weight_gamma + self.weight_beta
 
     def _convolve(self, x: Tensor, offset: Tensor | None, weight: Tensor, rate: int) -> Tensor:
         padding = [rate * int(each) for each in self.padding]

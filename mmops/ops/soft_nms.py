@@ -12,7 +12,7 @@ from torch import Tensor
 from mmops._core.op import Output, coordinate, index
 from mmops._core.torch_op import TensorOp
 from mmops.ops import _boxes
-from mmops.ops._checks import as_choice, as_float
+from mmops.ops._checks import as_choice, as_float, with_older_names
 from mmops.ops.nms import nms_type
 
 __all__ = ["soft_nms"]
@@ -54,14 +54,15 @@ def _class_wise(
     method: str = "linear",
     offset: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    _boxes.check_boxes_and_scores(boxes, scores)
     options = _options(iou_threshold, sigma, min_score, method, offset, max_num)
-    kept, lowered = _op(boxes, scores.nan_to_num(math.inf, math.inf, -math.inf), labels, *options)
+    ranked = scores.nan_to_num(math.inf, math.inf, -math.inf) if isinstance(scores, Tensor) else scores
+    kept, lowered = _op(boxes, ranked, labels, *options)
     lowered = torch.where(lowered == math.inf, scores.detach().index_select(0, kept), lowered)
     return torch.cat([boxes.index_select(0, kept), lowered.unsqueeze(1)], dim=1), kept
 
 
 @_op.function
+@with_older_names(iou_thr="iou_threshold")
 def soft_nms(
     boxes: Any,
     scores: Any,

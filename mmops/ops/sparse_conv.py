@@ -96,6 +96,13 @@ class SparseConvolution(SparseModule):
         self.register_state_dict_post_hook(record_layout)
         self.reset_parameters()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """mmcv pickles sizes as they were given, and no hook."""
+        sizes = ("kernel_size", "stride", "padding", "dilation", "output_padding")
+        super().__setstate__(state | {name: list(state[name]) for name in sizes})
+        if record_layout not in self._state_dict_hooks.values():
+            self.register_state_dict_post_hook(record_layout)
+
     def reset_parameters(self) -> None:
         """Draw as mmcv does. Its bound for the weight treats the first axis as the outputs'."""
         bound = math.prod(self.weight.shape[1:]) ** -0.5

@@ -53,6 +53,9 @@ class SparseSequential(SparseModule):
                 raise ValueError(f"there is already a layer named {name!r}")
             self.add_module(str(name), module)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"sparity_dict": {}, **state})  # mmcv pickles it under another name.
+
     def __len__(self) -> int:
         return len(self._modules)
 

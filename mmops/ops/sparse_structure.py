@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mmops._sites import cells_of, check_sites
+from mmops.ops import _exportable
 from mmops.ops._checks import INTEGER_DTYPES, as_int, check_tensor
 from mmops.ops._sparse_geometry import LARGEST_INT32, Geometry, as_spatial_shape
 
@@ -117,8 +118,13 @@ class SparseConvTensor:
         if _can_read(self.indices):
             check_sites(self.indices, batch, shape)
         indices = self.indices.to(self.features.device)
-        if not channels_first:
-            return scatter_nd(indices, self.features, [batch, *shape, channels])
+        if not channels_first or _exportable.for_onnx():
+            dense = scatter_nd(indices, self.features, [batch, *shape, channels])
+            return (
+                dense.permute(0, len(shape) + 1, *range(1, len(shape) + 1)).contiguous()
+                if channels_first
+                else dense
+            )
         dense = self.features.new_zeros(batch, channels, math.prod(shape))
         dense[indices[:, 0].long(), :, cells_of(indices, shape)] = self.features
         return dense.view(batch, channels, *shape)

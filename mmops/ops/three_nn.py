@@ -50,7 +50,7 @@ def three_nn(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
 
 def _by_all_columns(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
     _clouds.check_clouds(("source", "target"), source, target, "D")
-    indices = knn(3, source, target).mT.contiguous()
+    indices = knn(3, source, target).transpose(1, 2).contiguous()
     dtype = torch.promote_types(torch.promote_types(target.dtype, source.dtype), torch.float32)
     # With one more row, the index that pads can be read even in an empty cloud.
     rows = torch.nn.functional.pad(source.detach().to(dtype), (0, 0, 0, 1))

@@ -110,7 +110,7 @@ def upfirdn2d(
     if filter.dim() == 1 and filter.shape[0] >= _SEPARATE_FROM:
         along_x = _op(input, filter[None], (up[0], 1), (down[0], 1), (*padding[:2], 0, 0), 1.0)
         return _op(along_x, filter[:, None], (1, up[1]), (1, down[1]), (0, 0, *padding[2:]), gain)
-    return _op(input, filter if filter.dim() == 2 else filter.outer(filter), up, down, padding, gain)
+    return _op(input, filter if filter.dim() == 2 else filter[:, None] * filter, up, down, padding, gain)
 
 
 def _resample_centred(

@@ -46,6 +46,11 @@ def test_sigmoid_equals_torchvision(backend, seed):
     assert_close(with_gradient(sigmoid_focal_loss, logits, labels, *options), expected, check_dtype=False)
 
 
+def test_minus_one_is_the_background_too(backend):
+    loss = sigmoid_focal_loss(torch.zeros(2, 3), torch.tensor([1, -1]), 2, 0.25, None, "sum")
+    assert loss.item() == pytest.approx(math.log(2))
+
+
 def exact_loss_and_slope(logit, gamma):
     """Of a wrong class, with alpha 0, in 400 digits."""
     with decimal.localcontext(decimal.Context(prec=400)):
@@ -117,10 +122,17 @@ def test_softmax_takes_narrow_labels():
     assert torch.equal(softmax_focal_loss(logits, labels.byte()), softmax_focal_loss(logits, labels))
 
 
-@pytest.mark.parametrize("label", [-1, 3])
-def test_softmax_has_no_background(label):
-    call = torch.zeros(2, 3), torch.tensor([0, label])
-    with pytest.raises(ValueError, match=f"target row 1 has label {label}: it must be from 0 to 2"):
+@pytest.mark.parametrize("label", [-1, -100])
+def test_softmax_ignores_a_negative_label(label):
+    logits = torch.tensor([[0.0, 0.0], [math.nan, 1]])
+    loss, gradient = with_gradient(softmax_focal_loss, logits, torch.tensor([0, label]), 2, 1, torch.ones(2))
+    assert loss.item() == pytest.approx(math.log(2) / 4 / 2)
+    assert gradient[0].all() and gradient[1].tolist() == [0, 0]
+
+
+def test_softmax_has_no_background():
+    call = torch.zeros(2, 3), torch.tensor([0, 3])
+    with pytest.raises(ValueError, match="target row 1 has label 3: it must be from 0 to 2"):
         softmax_focal_loss(*call)
     compiled = torch.compile(softmax_focal_loss, backend="eager", fullgraph=True, dynamic=True)
     assert compiled(*call, reduction="none").isnan().tolist() == [False, True]

@@ -29,6 +29,8 @@ MODULES = {
     "ConcatCell": ((8, 4), lambda: [maps(), torch.randn(2, 8, 3, 3)]),
     "CornerPool": (("left",), lambda: [maps()]),
     "CrissCrossAttention": ((8,), lambda: [maps()]),
+    "DCNv3": ((8,), lambda: [torch.randn(2, 5, 6, 8, requires_grad=True)]),
+    "DCNv4": ((8,), lambda: [torch.randn(2, 25, 8, requires_grad=True)]),
     "DeformConv2dPack": ((8, 4, 3), lambda: [maps()]),
     "DeformRoIPool": ((2,), lambda: [maps(), rois(), torch.zeros(0)]),
     "DeformRoIPoolPack": ((2, 8, 4), lambda: [maps(), rois()]),

@@ -299,3 +299,24 @@ def test_module_names_what_is_wrong(change, error, message):
 def test_heads_must_share_the_channels_equally():
     with pytest.raises(ValueError, match="multiple of num_heads, 8, got 20"):
         MultiScaleDeformableAttention(20)
+
+
+@pytest.mark.parametrize("counts", [[3, 6, 3], [2, 2, 2], [1, 0, 4]])
+def test_levels_with_different_numbers_of_points_add_up(counts, host_backend):
+    shapes = [(4, 5), (3, 2), (1, 1)]
+    sizes = (2, 27, 2, 3), (2, 5, 2, sum(counts), 2), (2, 5, 2, sum(counts))
+    leaves = value, locations, weights = [torch.rand(size, requires_grad=True) for size in sizes]
+    levels = zip(
+        value.split([20, 6, 1], 1), shapes, locations.split(counts, 3), weights.split(counts, 3), strict=True
+    )
+    expected = sum(
+        mmops.ops.multi_scale_deformable_attn(level, [shape], places.unsqueeze(3), shares.unsqueeze(3))
+        for level, shape, places, shares in levels
+    )
+    actual = mmops.ops.multi_scale_deformable_attn(value, shapes, locations, weights, points_per_level=counts)
+    results = [(each, *torch.autograd.grad(each.square().sum(), leaves)) for each in (actual, expected)]
+    torch.testing.assert_close(*results)
+    with pytest.raises(ValueError, match="a count for each of 3 levels"):
+        mmops.ops.multi_scale_deformable_attn(value, shapes, locations, weights, points_per_level=counts[:2])
+    with pytest.raises(ValueError, match=r"sampling_locations must have shape \(N, queries, heads, 3, 2\)"):
+        mmops.ops.multi_scale_deformable_attn(value, shapes, locations, weights, points_per_level=[1, 1, 1])

@@ -1,11 +1,14 @@
 """NMS against a plain loop and torchvision."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
 import torchvision
+from torch.autograd import forward_ad
 
-from mmops.ops import batched_nms, nms
+from mmops.ops import batched_nms, nms, nms_rotated
 from mmops.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("host_backend")
@@ -78,6 +81,27 @@ def test_detections_carry_gradients():
     assert boxes.grad.tolist() == [[0] * 4, [1] * 4]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("score_dtype", [None, torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "form", [torch.clone, lambda each: each.repeat_interleave(2, 0)[::2], torch._neg_view]
+)
+def test_detections_are_the_kept_rows(dtype, score_dtype, form):
+    boxes, scores = random_boxes(60, 50)
+    boxes, scores = boxes.to(dtype), form(scores.to(score_dtype or dtype))
+    dets, kept = nms(boxes, scores, 0.3)
+    assert 0 < len(kept) < 60
+    torch.testing.assert_close(dets, torch.cat([boxes, scores[:, None]], 1)[kept], rtol=0, atol=0)
+    assert dets.resize_(1000).shape == kept.resize_(1000).shape
+
+
+def test_detections_carry_tangents():
+    boxes = torch.tensor([[0.0, 0, 9, 9], [0, 0, 9, 8]])
+    with forward_ad.dual_level():
+        dets, _ = nms(forward_ad.make_dual(boxes, boxes * 2), torch.tensor([0.1, 0.2]), 0.5)
+        assert forward_ad.unpack_dual(dets).tangent.tolist() == [[0, 0, 18, 16, 0]]
+
+
 def test_no_config_only_sorts():
     boxes, scores = random_boxes(20)
     assert_close(batched_nms(boxes, scores, torch.zeros(20), None)[1], scores.argsort(descending=True))
@@ -95,6 +119,39 @@ def test_class_agnostic_holds_past_split_thr_and_the_config_is_kept():
 def test_the_older_name_of_the_threshold():
     boxes, scores = random_boxes(50, 20)
     assert_close(batched_nms(boxes, scores, torch.zeros(50), {"iou_thr": 0.3}), nms(boxes, scores, 0.3))
+    assert_close(nms(boxes, scores, iou_thr=0.3), nms(boxes, scores, 0.3))
+
+
+@pytest.mark.parametrize("split_thr, calls", [(10_000, 1), (10, 3)])
+@pytest.mark.parametrize("max_num", [-1, 7])
+def test_a_function_of_the_users_is_called_though_it_is_named_nms(split_thr, calls, max_num):
+    seen = []
+
+    @functools.wraps(nms)
+    def own(boxes, scores, overlap, max_num=-1):
+        seen.append(len(boxes))
+        dets, kept = nms(boxes, scores, overlap, max_num=max_num)
+        return dets / 2, kept
+
+    boxes, scores = random_boxes(90, 30, torch.float64)
+    call = boxes - 40, scores, torch.arange(90) % 3 - 1
+    config = {"type": own, "overlap": 0.3, "split_thr": split_thr, "max_num": max_num}
+    dets, kept = batched_nms(*call, config)
+    expected, expected_kept = batched_nms(*call, {"type": nms, "iou_threshold": 0.3, "max_num": max_num})
+    assert len(seen) == calls and sum(seen) == 90
+    assert_close((dets, kept), (expected * torch.tensor([1, 1, 1, 1, 0.5]), expected_kept))
+
+
+@pytest.mark.parametrize("count", [0, 40])
+def test_a_function_of_the_users_on_rotated_boxes_or_as_one_class(count):
+    call = (
+        torch.rand(count, 5) * 9 - torch.tensor([9, 9, 0, 0, 0]),
+        torch.rand(count),
+        torch.arange(count) % 2,
+    )
+    own = {"type": functools.partial(nms_rotated, iou_threshold=0.1)}
+    for agnostic in (False, True):
+        assert_close(batched_nms(*call, own, agnostic), batched_nms(*call, {"iou_threshold": 0.1}, agnostic))
 
 
 def test_boxes_of_five_columns_are_rotated():

@@ -1,6 +1,7 @@
 import copy
 import datetime
 import itertools
+import time
 
 import pytest
 import torch
@@ -48,6 +49,7 @@ def run_rank(rank, folder):
         results["alone" if group else (mode, split)] = step(module, inputs[rank], grads[rank])
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
+    time.sleep(1)  # A gloo thread that frees a tensor while Python shuts down aborts the process.
 
 
 def expected_steps(mode, split):

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 
+import mmops
 from mmops.ops import filter2d, filtered_lrelu, upfirdn2d, upsample2d
 from mmops.ops.upfirdn2d import downsample2d
 from mmops.testing import assert_close
@@ -36,6 +37,16 @@ def test_against_a_loop(host_backend, seed):
     upstream = torch.randn_like(expected)
     assert_close(actual, expected)
     assert_close(*[torch.autograd.grad(each, input, upstream) for each in (actual, expected)])
+
+
+@pytest.mark.parametrize("up", [1, 2, 3])
+@pytest.mark.parametrize("width", [128, 131])
+def test_a_result_of_many_megabytes(up, width):
+    """The CPU writes it past the caches, where a row is whole cache lines."""
+    input, filter = torch.randn(2, 144 // up**2, 128, width), torch.randn(3, 3)
+    with mmops.use_backend("reference"):
+        expected = upfirdn2d(input, filter, up, padding=1)
+    assert_close(upfirdn2d(input, filter, up, padding=1), expected)
 
 
 def test_a_long_filter_along_both_axes_is_its_outer_product():

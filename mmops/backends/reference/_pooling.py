@@ -30,8 +30,6 @@ def pool_rois(
     aligned: bool = True,
     gamma: float = 0.0,
 ) -> Tensor:
-    images, channels, height, width = input.shape
-    shape = (len(rois), *output_size)
     corners = (rois[:, 1:] * spatial_scale - (0.5 if aligned else 0.0))[:, :, None, None]
     axes = []
     for plane, bins in ((1, output_size[0]), (0, output_size[1])):
@@ -43,16 +41,48 @@ def pool_rois(
             start = start + (gamma * extent).nan_to_num(0, 0, 0) * offset[:, plane].to(rois.dtype)
         position = torch.arange(bins, device=rois.device, dtype=rois.dtype)
         start = start + (position[:, None] if plane else position) * size
-        axes.append(Axis(*(part.expand(shape).flatten() for part in (start, size, grid))))
+        axes.append(Axis(start, size, grid))
+    image = rois[:, 0].where(corners.flatten(1).isfinite().all(1), -1)
+    return pool_bins(input, image, axes, output_size, sampling_ratio, pool_mode)
 
-    image = rois[:, 0].where(corners.flatten(1).isfinite().all(1), -1)[:, None, None].expand(shape).flatten()
+
+def pool_bins(
+    input: Tensor,
+    image: Tensor,
+    axes: Sequence[Axis],
+    output_size: Sequence[int],
+    sampling_ratio: int,
+    pool_mode: str,
+) -> Tensor:
+    """Pool upright bins. `image` has each RoI's, and `axes`, which are y and x, broadcast to `(K, h, w)`."""
+    images, channels, height, width = input.shape
+    shape = (len(image), *output_size)
+    image = image[:, None, None].expand(shape).flatten()
+    axes = [Axis(*(part.expand(shape).flatten() for part in axis)) for axis in axes]
     valid = (image >= 0) & (image < images) & axes[0].start.isfinite() & axes[1].start.isfinite()
     y, x = (Axis(*(part.where(valid, 0) for part in axis)) for axis in axes)
     origin = image.where(valid, 0).long() * (height * width)
-    pixels = input.permute(0, 2, 3, 1).reshape(-1, channels).to(summed_dtype(input))
-    pooled = _pool_bins(pixels, origin, y, x, (height, width), sampling_ratio, pool_mode)
+    pooled = _pool_bins(pixel_rows(input), origin, y, x, (height, width), sampling_ratio, pool_mode)
     pooled = pooled.where(valid[:, None], torch.nan)
     return pooled.view(*shape, channels).permute(0, 3, 1, 2).to(input.dtype)
+
+
+def pixel_rows(maps: Tensor) -> Tensor:
+    """Return NCHW maps as `(N * H * W, C)`, in the dtype of their sums."""
+    return maps.permute(0, 2, 3, 1).reshape(-1, maps.shape[1]).to(summed_dtype(maps))
+
+
+def pool_points(
+    pixels: Tensor, origin: Tensor, y: Tensor, x: Tensor, map_size: tuple[int, int], mode: str
+) -> Tensor:
+    """Return the "sum" or the first "max" of the samples at each row of `y` and `x`."""
+
+    def pool(pixels: Tensor, part: slice) -> Tensor:
+        samples = sample_clamped(pixels, origin[part, None], y[part], x[part], map_size)
+        return samples.sum(1) if mode == "sum" else samples.max(1).values
+
+    parts = chunks(len(y), y.shape[1] * pixels.shape[1])
+    return torch.cat([recomputed(pool, pixels, part) for part in parts])
 
 
 def _pool_bins(

@@ -20,6 +20,7 @@ def sigmoid_focal_loss(
     by_label = input.new_ones(classes + 1, dtype=dtype)
     if weight is not None:
         by_label[:classes] = weight
+    target = target.masked_fill(target == -1, classes)
     labels = target.clamp(0, classes)
     row_weights = by_label[labels].masked_fill(labels != target, math.nan)
 

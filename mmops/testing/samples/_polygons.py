@@ -32,3 +32,14 @@ def corners_of(boxes: Tensor) -> Tensor:
 def quadrilaterals(make: Make, count: int, field: float = 30) -> Tensor:
     """Draw them as `rotated_boxes` does. Some are not convex."""
     return corners_of(rotated_boxes(make, count, field)) + make.uniform(count, 8, low=-4, high=4)
+
+
+def point_sets(make: Make, count: int, field: float = 30) -> Tensor:
+    """Draw `(count, 18)` float64 on the host: nine points round each centre."""
+    centres = make.uniform(count, 1, 2, low=-field / 2, high=field / 2)
+    return (centres + 5 * make.normal(count, 9, 2)).flatten(1)
+
+
+def nine(*coordinates: float) -> list[float]:
+    """Repeat a few points until they are a point set."""
+    return [*coordinates * 9][:18]

@@ -31,6 +31,17 @@ def many(make: Make) -> tuple[Tensor, Tensor]:
     return make.feature(make.normal(3, 19, 29, 33)), make.coordinate(torch.cat(rois, dim=1))
 
 
+def crowded(make: Make) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Yield a name, maps of 70 channels and 36 RoIs that cover them several times, in each memory format."""
+    corners = make.uniform(32, 2, low=-2, high=8)
+    rows = [make.uniform(32, 1, high=2).floor(), corners, corners + make.uniform(32, 2, low=0.5, high=5)]
+    spread = torch.cat(rows, dim=1) * torch.tensor([1, 4, 1.5, 4, 1.5])
+    rois = torch.cat([spread, torch.tensor([*DEGENERATE, NOT_FINITE[0]])])
+    input = make.feature(make.normal(2, 70, 13, 41))  # Its last row crosses pixel 512, where a copy may stop.
+    yield "crowded", input, make.coordinate(rois)
+    yield "crowded, channels last", input.contiguous(memory_format=torch.channels_last), make.coordinate(rois)
+
+
 def counting_map(make: Make) -> Tensor:
     return make.feature(torch.arange(1, 17).view(1, 1, 4, 4))
 

@@ -22,6 +22,8 @@ def samples(make: Make) -> Iterator[Sample]:
     yield Sample("two dtypes", (0, 0.3, 4, xyz, make.coordinate(centres.cpu(), torch.float32)))
     yield Sample("many points", (0, 0.1, 6, cloud(make, 1, 1500), cloud(make, 1, 70)), large=True)
     yield Sample("many hits", (0, 0.8, 150, cloud(make, 1, 300), cloud(make, 1, 3)), large=True)
+    wide = lattice(make, 1, 2000, side=40), lattice(make, 1, 64, side=40)
+    yield Sample("a wide, thin shell", (19.99, 20.01, 3, *wide), large=True)
 
     line, origin = along_x(make, 2, 0.5, 1, 0, 1.5), along_x(make, 0, 9)
     yield _known("a shell keeps its centre", (1, 2, 4, line, origin), [[[2, 3, 4, 2], [0, 0, 0, 0]]])

@@ -61,6 +61,8 @@ def samples(make: Make) -> Iterator[Sample]:
     )
     moves = make.coordinate(make.normal(310, 2, 3, 2))
     yield Sample("hundreds of RoIs", (*_rois.many(make), moves, (3, 2)), large=True)
+    for name, crowded, many in _rois.crowded(make):
+        yield Sample(name, (crowded, many, moves[: len(many)], (3, 2)), large=True)
 
 
 @error_inputs("deform_roi_pool")

@@ -24,6 +24,11 @@ def samples(make: Make) -> Iterator[Sample]:
     yield Sample("labels with no centre", (labels, seeds, embedding, centres[:3], 2.0))
     row = make.index([[2, 0, 0, 0, 1, -1, 0]], torch.int32)
     yield Sample("the earlier seed wins", (row, row), expected=torch.tensor([[2, 2, 2, 1, 1, -1, 0]]))
+    row, places = make.index([[0, 1, 0]], torch.int32), make.coordinate([[[3], [1], [2.5]]])
+    within = row, row, places, make.coordinate([[0], [1]]), 2.0
+    yield Sample("at the radius", within, expected=torch.tensor([[0, 1, 1]]))
+    edge = make.index([[-1, 1], [0, -1]], torch.int32)
+    yield Sample("no way round the edge", (edge, edge), expected=edge.cpu())
     yield Sample("no rows", (labels[:0], seeds[:0]), expected=torch.empty(0, 11))
     yield Sample("thousands of pixels", (*_scene(make, 70, 90), 2.2), large=True)
 

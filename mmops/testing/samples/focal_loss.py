@@ -15,6 +15,8 @@ def samples(make: Make) -> Iterator[Sample]:
     for reduction in ("none", "mean", "sum"):
         yield Sample(f"weighted {reduction}", (logits, labels, 1.5, 0.4, weight, reduction))
     yield Sample("cross entropy", (logits, labels, 0, 0.5), unreduced)
+    negative = logits, make.index([0, -1, 4, 2, -1, 1, 3]), 1.5, 0.4, weight, "none"
+    yield Sample("background as -1", negative, same_as="weighted none")
     yield Sample("int32 labels", (logits, labels.int()), unreduced, same_as="none")
     yield Sample("one class", (logits.view(35, 1), make.index(make.uniform(35, high=2))), unreduced)
     wide = make.feature(make.normal(3, 701)), make.index([701, 400, 700])
@@ -31,7 +33,7 @@ def samples(make: Make) -> Iterator[Sample]:
     yield Sample("mean of no rows", (logits[:0], labels[:0]), expected=torch.tensor(0.0))
     yield Sample(
         "bad label",
-        (make.feature([[100.0]] * 3), make.index([1, 2, -1]), 2.0, 0.25, weight[:1], "none"),
+        (make.feature([[100.0]] * 3), make.index([1, 2, -2]), 2.0, 0.25, weight[:1], "none"),
         expected=torch.tensor([[75], [nan], [nan]]),
         host_raises="target row 1 has label 2",
     )

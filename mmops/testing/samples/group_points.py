@@ -12,7 +12,9 @@ def gather_samples(make: Make) -> Iterator[Sample]:
     features, indices = make.feature(make.normal(2, 5, 9)), choices(make, 9, 2, 12)
     yield Sample("random", (features, indices))
     yield Sample("int64", (features, indices.long()), same_as="random")
+    yield Sample("fewer than the points", (features, indices[:, :4]))
     yield Sample("many", (make.feature(make.normal(2, 9, 90)), choices(make, 90, 2, 300)), large=True)
+    yield Sample("wide", (make.feature(make.normal(2, 19, 90)), choices(make, 90, 2, 300)), large=True)
     yield Sample("no indices", (features, indices[:, :0]), expected=torch.empty(2, 5, 0))
     yield Sample("no points", (features[..., :0], 0 * indices), expected=torch.zeros(2, 5, 12))
     yield Sample(
@@ -39,6 +41,7 @@ def grouping_samples(make: Make) -> Iterator[Sample]:
     stacked = make.index([[3, 0], [1, 1], [0, 0], [5, 2], [0, 4], [5, 5]], torch.int32)
     yield Sample("stacked, with an empty cloud", (make.feature(make.normal(13, 5)), stacked, *counts))
     yield Sample("many", (make.feature(make.normal(2, 9, 90)), choices(make, 90, 2, 20, 15)), large=True)
+    yield Sample("wide", (make.feature(make.normal(2, 19, 90)), choices(make, 90, 2, 20, 15)), large=True)
     many = make.feature(make.normal(90, 19)), choices(make, 40, 40, 7)
     yield Sample("many stacked", (*many, make.index([50, 40]), make.index([11, 29])), large=True)
     yield Sample("no centres", (features, indices[:, :0]), expected=torch.empty(2, 6, 0, 3))
@@ -75,6 +78,7 @@ def interpolation_samples(make: Make) -> Iterator[Sample]:
     yield Sample("random", (features, indices, weight))
     yield Sample("int64", (features, indices.long(), weight), same_as="random")
     yield Sample("many", drawn(9, 60, 200), large=True)
+    yield Sample("wide", drawn(19, 60, 300), large=True)
     yield Sample("no targets", (features, indices[:, :0], weight[:, :0]), expected=torch.empty(2, 5, 0))
     line, weights = make.feature([[[1, 2, 4, inf]]]), make.coordinate([[[0.5, 0.25, 0.25]] * 2])
     known = line, make.index([[[0, 1, 2], [3, 0, 0]]]), weights

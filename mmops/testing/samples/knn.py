@@ -2,9 +2,18 @@ from collections.abc import Iterator
 from math import inf, nan
 
 import torch
+from torch import Tensor
 
 from mmops.testing.sample import ErrorInput, Make, Sample, error_inputs, sample_inputs
 from mmops.testing.samples._clouds import along_x, cloud, diverged, lattice
+
+
+def _sphere(make: Make) -> Tensor:
+    """The 1,056 points with whole coordinates on one sphere, in no order."""
+    plane = torch.cartesian_prod(*[torch.arange(-55, 56, dtype=torch.float64)] * 2)
+    heights = (3134 - plane.square().sum(1, keepdim=True)).sqrt()
+    upper = torch.cat([plane, heights], 1)[(heights.frac() == 0)[:, 0] & (heights[:, 0] > 0)]
+    return make.coordinate(torch.cat([upper, -upper])[None, make.uniform(2 * len(upper)).argsort()])
 
 
 @sample_inputs("knn")
@@ -17,9 +26,14 @@ def samples(make: Make) -> Iterator[Sample]:
     yield Sample("two dtypes", (1, xyz, make.coordinate(centres.cpu(), torch.float32)))
     yield Sample("many points", (4, lattice(make, 1, 300, side=9), lattice(make, 1, 33, side=9)), large=True)
     yield Sample("many neighbours", (135, lattice(make, 1, 150), lattice(make, 1, 1)), large=True)
+    yield Sample("few of many", (2, lattice(make, 1, 140), lattice(make, 1, 75)), large=True)
+    yield Sample("small clouds", (3, lattice(make, 3, 128), lattice(make, 3, 37)), large=True)
+    yield Sample("all equally far", (9, _sphere(make), along_x(make, *[0] * 32)), large=True)
     features = make.coordinate(make.uniform(2, 140, 7, high=3).floor())
     yield Sample("among features", (3, features[:, :21], features[:, 21:26]))
     yield Sample("among many features", (20, features, features[:, :18]), large=True)
+    features = make.coordinate(make.uniform(1, 140, 7, high=50).floor())
+    yield Sample("among features that seldom tie", (5, features, features[:, :18]), large=True)
     line = along_x(make, 0, 3e6, 2e6)
     expected = torch.tensor([[[0, 1, 2], [2, 2, 1], [1, 0, 0], [0, 0, 0]]])
     yield Sample("far from themselves, and too few", (4, line), expected=expected)
@@ -49,6 +63,7 @@ def three_nn_samples(make: Make) -> Iterator[Sample]:
     yield Sample("ties", (lattice(make, 1, 9), lattice(make, 1, 40)))
     yield Sample("two dtypes", (make.coordinate(target.cpu(), torch.float32), source))
     yield Sample("many points", (cloud(make, 2, 150), cloud(make, 2, 270)), large=True)
+    yield Sample("many ties", (lattice(make, 1, 700, side=7), lattice(make, 1, 300, side=7)), large=True)
     expected = torch.tensor([[[1, 2, inf]]]), torch.tensor([[[1, 0, 0]]])
     yield Sample("too few", (along_x(make, 0), along_x(make, 2, -1)), expected=expected)
     expected = torch.tensor([[[1, 1, 2], [nan] * 3]]), torch.tensor([[[3, 5, 1], [0, 0, 0]]])

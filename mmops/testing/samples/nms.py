@@ -21,6 +21,13 @@ def close_scores(make: Make, count: int) -> Tensor:
     return make.coordinate(0.75 + make.uniform(count).argsort() * 2.0**-24)
 
 
+def _with_a_stray(make: Make, count: int) -> tuple[Tensor, Tensor]:
+    """One box lies so far off that a grid over all has the others in one cell."""
+    boxes, scores = crowd(make, count, field=600)
+    boxes[0] += 3e4
+    return boxes, scores
+
+
 def _known(make: Make, name: str, boxes: Any, scores: Any, kept: list[int], *rest: Any) -> Sample:
     boxes, scores = make.coordinate(boxes, make.dtype), make.coordinate(scores, make.dtype)
     dets = torch.cat([boxes.cpu(), scores.cpu()[:, None]], dim=1)[kept]
@@ -38,6 +45,9 @@ def nms_samples(make: Make) -> Iterator[Sample]:
     yield Sample("several blocks", (*crowd(make, 200), 0.25))
     yield Sample("close scores", (make.coordinate(boxes.cpu()), close_scores(make, 40), 0.4))
     yield Sample("thousands of boxes", (*crowd(make, 2300, field=300), 0.3), large=True)
+    yield Sample("a stray box", (*_with_a_stray(make, 3000), 0.3), large=True)
+    many, their_scores = crowd(make, 500, field=100)
+    yield Sample("hundreds, under a pixel wide", (many / 32, their_scores, 0.5), {"offset": 1}, large=True)
     specks = [[2 * n, 20, 2 * n + 1, 21] for n in range(100)]
     far_apart = [[0, 0, 200, 9], [0, 0, 20, 9], *specks], [0.9, 0.8, *[0.5] * 100], [0, *range(2, 102)]
     yield _known(make, "a long box over a short one", *far_apart, 0.05)
@@ -75,8 +85,16 @@ def batched_nms_samples(make: Make) -> Iterator[Sample]:
     yield Sample(
         "close scores", (make.coordinate(boxes.cpu()), close_scores(make, 90), make.index(labels), config)
     )
-    uneven = make.index(make.uniform(2100, high=3) ** 3)
+    several = make.index(make.uniform(420, high=5))
+    hundreds = crowd(make, 420)
+    yield Sample("hundreds of boxes", (*hundreds, several, config), large=True)
+    yield Sample(
+        "hundreds, signed labels", (*hundreds, several - 2, config), large=True, same_as="hundreds of boxes"
+    )
+    uneven = make.index(make.uniform(2100, high=1.7) ** 6)
     yield Sample("thousands of boxes", (*crowd(make, 2100, field=120), uneven, config), large=True)
+    mostly_one = make.index(make.uniform(3200, high=1.05))
+    yield Sample("a stray box", (*_with_a_stray(make, 3200), mostly_one, config), large=True)
     negative = [[-10, -10, 10, 10], [-21, -21, -1, -1]]
     yield _known(
         make, "negative corners", negative, [0.8, 0.9], [1, 0], make.index([0, 1]), {"iou_threshold": 0.01}

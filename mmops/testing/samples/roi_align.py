@@ -56,6 +56,8 @@ def samples(make: Make) -> Iterator[Sample]:
         host_raises="rois row 1 has batch index 2",
     )
     yield Sample("hundreds of RoIs", (*_rois.many(make), (3, 2)), large=True)
+    for name, crowded, many in _rois.crowded(make):
+        yield Sample(name, (crowded, many, (2, 3)), large=True)
 
 
 @error_inputs("roi_align")

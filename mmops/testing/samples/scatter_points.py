@@ -31,6 +31,9 @@ def samples(make: Make) -> Iterator[Sample]:
     feats, cells = make.feature(make.normal(1100, 70)), (make.normal(1100, 2) * 1.5 + 3).floor()
     yield Sample("several blocks", (feats, make.index(cells, torch.int32)), large=True)
     yield Sample("several blocks, mean", (feats[:, :5], make.index(cells, torch.int32), "mean"), large=True)
+    yield Sample(
+        "a voxel to most points", (feats[:300, :2], make.index(make.uniform(300, 2, high=40))), large=True
+    )
 
 
 @error_inputs("dynamic_scatter")

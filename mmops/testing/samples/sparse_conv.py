@@ -33,7 +33,7 @@ def samples(make: Make) -> Iterator[Sample]:
     )
     no_inputs = features[:0], weight, torch.full_like(sources, -1), targets[:, :0]
     yield Sample("no inputs", no_inputs, expected=torch.zeros(9, 5))
-    yield Sample("many rows", _call(make, 2, (1100, 3300), (4, 7)), large=True)
+    yield Sample("many rows", _call(make, 2, (3000, 4915), (4, 7)), large=True)
     yield Sample("many channels", _call(make, 3, (150, 140), (70, 133)), large=True)
 
 

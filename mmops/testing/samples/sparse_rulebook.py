@@ -22,6 +22,9 @@ def samples(make: Make) -> Iterator[Sample]:
     far = [2**20, 2**20, 2**10]
     corner = cloud[0] + make.index([0, far[0] - 4, far[1] - 5, far[2] - 6], torch.int32)
     yield Sample("the far corner of 2^51 cells", (corner, 2, far, 3, 2, 1))
+    far = [2**20, 2**20, 2**14]
+    corner = sites(make, 40, 2, [4, 5, 6]) + make.index([0, far[0] - 4, far[1] - 5, far[2] - 6], torch.int32)
+    yield Sample("no room for a row beside its key", (corner, 2, far, 3), _SUBMANIFOLD)
     yield Sample(
         "known",
         (make.index([[0, 2], [0, 1]], torch.int32), 1, [4], 2),

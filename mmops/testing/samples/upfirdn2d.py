@@ -20,6 +20,7 @@ def samples(make: Make) -> Iterator[Sample]:
     yield Sample("no images", (input[:0], filter), expected=torch.empty(0, 3, 2, 2))
     tall = make.feature(make.normal(1, 2, 290, 131))
     yield Sample("several bands", (tall, filter, 2, 1, 1), large=True)
+    yield Sample("tripled, several vectors wide", (tall[:, :1, :4, :40], filter, 3), large=True)
 
 
 @error_inputs("upfirdn2d")

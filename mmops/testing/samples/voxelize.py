@@ -26,6 +26,8 @@ def samples(make: Make) -> Iterator[Sample]:
     yield Sample("few points and voxels", (points, *_GRID, 2, 7))
     yield Sample("not deterministic", (points, *_GRID, 5, 20000, False), same_as="cloud")
     yield Sample("fine grid", (points, [1e-5, 1e-5, 1e-5], _GRID[1], 1))
+    apart = make.coordinate([[0, 0, 0], [0, 0, 1], [0, 2**15, 0]], make.dtype)
+    yield Sample("cells 2^32 apart", (apart, [1, 1, 1], [0, 0, 0, 2**16, 2**16, 2], 2))
     rows = [[3, 0, 1], *_OUTSIDE, [0, 2, 0], [1, 1, 1], [0.5, 2, 0], [3.5, 0, 1], [3.25, 0, 1]]
     voxels = torch.tensor([[[3, 0, 1], [3.5, 0, 1]], [[0, 2, 0], [0.5, 2, 0]]])
     expected = voxels, torch.tensor([[1, 0, 3], [0, 2, 0]]), torch.tensor([2, 2])

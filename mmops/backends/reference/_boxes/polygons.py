@@ -55,12 +55,12 @@ def polygons(boxes: Tensor, clockwise: bool = True) -> Polygons:
     return Polygons(shapes, areas, bounds.where((finite & (areas > 0))[:, None], torch.nan), finite)
 
 
-def _cross(a: Tensor, b: Tensor) -> Tensor:
+def cross(a: Tensor, b: Tensor) -> Tensor:
     return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
 
 
 def _turn(corners: Tensor, a: int, b: int, c: int) -> Tensor:
-    return _cross(corners[:, b] - corners[:, a], corners[:, c] - corners[:, a])
+    return cross(corners[:, b] - corners[:, a], corners[:, c] - corners[:, a])
 
 
 def _untangled(corners: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ def _overlap(first: Polygons, second: Polygons, mode: str) -> Tensor:
     if first.shapes.shape[1] == 6:
         share = _clipped_area(*in_unit_square(first.shapes, second.shapes), slope=0)
     else:
-        share = _share_of_quadrilateral(first.shapes.unflatten(1, (4, 2)), second.shapes.unflatten(1, (4, 2)))
+        share = share_of_quadrilateral(first.shapes.unflatten(1, (4, 2)), second.shapes.unflatten(1, (4, 2)))
     if mode == "iof":
         return share.nan_to_num(0).clamp(max=1)
     return (share / (1 + second.areas / first.areas - share)).nan_to_num(0).clamp(0, 1)
@@ -116,12 +116,13 @@ def in_unit_square(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def _share_of_quadrilateral(first: Tensor, second: Tensor) -> Tensor:
+def share_of_quadrilateral(first: Tensor, second: Tensor) -> Tensor:
+    """Return the share of quadrilaterals, `(P, 4, 2)`, that polygons of any number of corners cover."""
     spokes, corners = first - first[:, :1], (second - first[:, :1]).transpose(0, 1)
     shared = area = spokes.new_zeros(())
     for u, v in ((spokes[:, 1], spokes[:, 2]), (spokes[:, 2], spokes[:, 3])):
-        scale = _cross(u, v)
-        inside = _clipped_area(_cross(corners, v) / scale, _cross(u, corners) / scale, slope=1)
+        scale = cross(u, v)
+        inside = _clipped_area(cross(corners, v) / scale, cross(u, corners) / scale, slope=1)
         shared, area = shared + inside.nan_to_num(0) * scale.abs(), area + scale.abs() / 2
     return shared / area
 
