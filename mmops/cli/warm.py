@@ -21,6 +21,7 @@ from mmops.cli._numbers import worker_count
 from mmops.cli._output import with_progress
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16")
+_GREEDY_NMS = ("nms", "batched_nms", "nms_rotated", "nms_quadri")
 _MOST_JOBS = 8  # Each process loads torch and LLVM.
 
 
@@ -82,6 +83,9 @@ def _start_worker() -> None:
 
 
 def _warm(task: tuple[str, torch.dtype]) -> None:
+    from mmops.backends.cpu._boxes.greedy import compile_strips
     from mmops.testing.exercise import exercise
 
     exercise(*task, backend="cpu")
+    if task[0] in _GREEDY_NMS:
+        compile_strips()

@@ -71,6 +71,14 @@ def test_a_damaged_file_is_replaced(folder, length):
     assert [how(adder(3), 3) for _ in range(2)] == ["compiled", "loaded"]
 
 
+def test_a_file_that_names_a_module_which_is_gone_is_replaced(folder):
+    how(adder(6), 6)
+    (file,) = folder.iterdir()
+    pickled = b"cmmops_renamed\nBox\n."
+    file.write_bytes(cache._digest(pickled) + pickled)
+    assert [how(adder(6), 6) for _ in range(2)] == ["compiled", "loaded"]
+
+
 def test_an_old_edition_goes_when_a_new_one_is_saved(folder):
     how(adder(4), 4)
     (old,) = folder.iterdir()

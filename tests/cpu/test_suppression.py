@@ -1,4 +1,4 @@
-"""The trees, strips and early stops that the CPU kernels of NMS share."""
+"""The sieve, trees, strips and early stops that the CPU kernels of NMS share."""
 
 import math
 import random
@@ -10,7 +10,7 @@ import torch
 import mmops
 from mmops import ops
 from mmops.backends.cpu import nms, nms_match, nms_rotated, soft_nms
-from mmops.backends.cpu._boxes import bvh, greedy
+from mmops.backends.cpu._boxes import bvh, few, greedy, sorting
 from mmops.backends.cpu._boxes.bvh import find_leaves, found_size, tree_of
 from mmops.backends.cpu._runtime.jit import kernel
 from mmops.backends.cpu._runtime.scratch import indices
@@ -90,6 +90,7 @@ def leaves_per_box(monkeypatch, name, count, outliers):
 
     for module in (greedy, soft_nms, nms_match):
         monkeypatch.setattr(module, "build_forest", build_forest)
+    monkeypatch.setattr(few, "_MOST_IN_A_CLASS", 0)
     torch.manual_seed(0)
     with mmops.use_backend("cpu"):
         OPS[name](*scene(count, outliers), torch.rand(count), 0.5)
@@ -129,6 +130,9 @@ def small_limits(monkeypatch):
         monkeypatch.setattr(module, "_FEWEST_FOR_TREE", 48)
     for module in (nms, nms_rotated):
         monkeypatch.setattr(module, "_FEWEST_PER_STRIP", 60)
+    monkeypatch.setattr(nms, "_FEWEST_TO_SORT_APART", 48)
+    monkeypatch.setattr(nms, "_FEWEST_TO_SORT_BY_CLASS", 48)
+    monkeypatch.setattr(few, "_MOST_IN_A_CLASS", 47)
     monkeypatch.setattr(greedy, "_FEWEST_TRIED", 8)
 
 
@@ -140,13 +144,17 @@ def assert_as_reference(call):
     assert_close(*results)
 
 
-@pytest.mark.parametrize("seed", range(100))
-def test_random_scenes(monkeypatch, small_limits, seed):
-    draw = random.Random(seed)
+@pytest.mark.parametrize("seed", range(200))
+def test_random_scenes(request, monkeypatch, seed):
+    if seed < 100:  # The others are hard NMS, with a tree only where the sieve refuses.
+        request.getfixturevalue("small_limits")
+    draw, kind_of_nms = random.Random(seed), seed % 4 if seed < 100 else 2
     torch.manual_seed(seed)
     threads = draw.choice([1, 2, 3, 5])
-    monkeypatch.setattr(greedy, "thread_count", lambda work: threads)
-    count, dtype = draw.choice([48, 257, 400, 700]), draw.choice([torch.float32, torch.float64])
+    for module in (greedy, few):
+        monkeypatch.setattr(module, "thread_count", lambda work: threads)
+    counts = [48, 257, 400, 700] if seed < 160 else [1023, 1024, 1025, 2048, 2500]
+    count, dtype = draw.choice(counts), draw.choice([torch.float32, torch.float64])
     kind = draw.choice(["none", "many far", "clusters on a diagonal", "many huge", "half tiny", "stretched"])
     centres, sides = scene(count, kind)
     boxes = upright(centres * draw.choice([0, 0.5, 1, 1, 2]) + draw.choice([0, 0, 1e6]), sides)
@@ -157,14 +165,15 @@ def test_random_scenes(monkeypatch, small_limits, seed):
     labels = torch.randint(draw.choice([1, 1, 3]), (count,))
     iou = draw.choice([0, 0.05, 0.25, 1 / 3, 0.5, 0.5, 0.7, 1])
     options = {"iou_threshold": iou, "offset": draw.randint(0, 1), "max_num": draw.choice([-1, -1, 3, 40])}
-    if seed % 4 == 0:
+    if kind_of_nms == 0:
         assert_as_reference(lambda: ops.nms_match(torch.cat([boxes, scores[:, None]], 1), iou))
         return
-    if seed % 4 == 1:
+    if kind_of_nms == 1:
         options |= {"type": "soft_nms", "method": draw.choice(["linear", "naive", "gaussian"])}
         boxes, scores = boxes.double(), scores.double()  # The reference multiplies in another order.
     else:
         options["score_threshold"] = draw.choice([0, 0, 0.2, 0.95])
+        options["class_agnostic"] = draw.random() < 0.3
     assert_as_reference(lambda: ops.batched_nms(boxes, scores, labels, options))
 
 
@@ -193,6 +202,71 @@ def test_crowded_boxes_are_not_cut_into_strips(monkeypatch, threads):
     assert len(kept) == 40 and strips == [None]
 
 
+def assert_classes_as_reference(sizes):
+    torch.manual_seed(len(sizes))
+    labels = torch.repeat_interleave(torch.tensor(sizes))[torch.randperm(sum(sizes))]
+    centres, sides = scene(len(labels))
+    boxes, scores = upright(centres * (max(sizes) / sum(sizes)) ** 0.5, sides), torch.rand(len(labels))
+    assert_as_reference(lambda: ops.batched_nms(boxes, scores, labels, {"iou_threshold": 0.4}))
+
+
+SIZES_OF_CLASSES = [[5000], [3072], [3, 1025, 500, 2048, 1, 2500], [1024, 1024, 2049]]
+
+
+@pytest.mark.parametrize("count", [2, 7])
+@pytest.mark.parametrize("sizes", SIZES_OF_CLASSES, ids=str)
+def test_threads_share_the_pages_of_classes(monkeypatch, threads, sizes, count):
+    """With more threads than cores, some wait for one that is not running."""
+    threads(count)
+    monkeypatch.setattr(few, "thread_count", lambda work: count)
+    monkeypatch.setattr(nms, "suppress", None)  # No tree may step in.
+    assert_classes_as_reference(sizes)
+
+
+@pytest.mark.parametrize("sizes", SIZES_OF_CLASSES, ids=str)
+def test_a_page_needs_only_what_was_handed_over(monkeypatch, sizes):
+    """Each page gets a launch of its own, and the classes take turns. Real threads may not do either."""
+    pages, launch = [page for size in sizes for page in range(-(-size // few.PAGE))], few.run_tasks
+
+    def page_by_page(kernel, _, *args):
+        for task in np.argsort(pages, kind="stable"):
+            launch(kernel, 1, *args, order=[task, len(pages)])
+
+    monkeypatch.setattr(few, "run_tasks", page_by_page)
+    monkeypatch.setattr(nms, "suppress", None)
+    assert_classes_as_reference(sizes)
+
+
+@pytest.mark.parametrize("max_num", [1, 63, 64, 100, 200, 900])
+@pytest.mark.parametrize("count", [300, 1000])
+def test_a_small_call_stops_no_sooner_than_max_num(count, max_num):
+    torch.manual_seed(0)
+    boxes, scores = upright(*scene(count)), torch.rand(count)
+    assert_as_reference(lambda: ops.nms(boxes, scores, 0.2, max_num=max_num))
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_later_page_can_leave_its_class_to_a_tree(monkeypatch, count):
+    """Where the best boxes are copies of a far one, only the later pages meet leaves in vain."""
+    monkeypatch.setattr(few, "thread_count", lambda work: count)
+    torch.manual_seed(0)
+    centres, sides = scene(6000)
+    centres[:2048], sides[:2048] = 1e6, 50
+    boxes = upright(centres, sides)
+    assert few.kept_of(np.arange(3072), boxes.numpy().ravel(), None, 0.5, 0) is not None
+    assert few.kept_of(np.arange(6000), boxes.numpy().ravel(), None, 0.5, 0) is None
+    assert_as_reference(lambda: ops.nms(boxes, torch.linspace(1, 0, 6000), 0.5))
+
+
+@pytest.mark.parametrize(
+    ("outliers", "is_refused"),
+    [("none", False), ("stretched", False), ("half tiny", False), ("one far", True)],
+)
+def test_the_sieve_leaves_to_a_tree_only_what_it_cant_tell_apart(outliers, is_refused):
+    boxes = upright(*scene(4000, outliers)).numpy().ravel()
+    assert (few.kept_of(np.arange(4000), boxes, None, 0.5, 0) is None) == is_refused
+
+
 @pytest.mark.parametrize("kind", ["nms", "nms_rotated"])
 @pytest.mark.parametrize(("copies", "most_tried"), [(1, 512), (30, 3000)])
 def test_max_num_leaves_most_boxes_untried(monkeypatch, kind, copies, most_tried):
@@ -207,3 +281,36 @@ def test_max_num_leaves_most_boxes_untried(monkeypatch, kind, copies, most_tried
         )
         _, kept = ops.batched_nms(boxes, scores, labels, config | {"max_num": 50})
     assert kept.tolist() == all_kept[:50].tolist() and sum(tried) <= most_tried
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("scale", [1e-22, 1e-19, 1, 1e17])
+@pytest.mark.parametrize("twins", [150, 200, 700])
+def test_an_iou_at_the_threshold_is_decided_as_the_reference_decides_it(dtype, scale, twins):
+    """Each box has a twin that is moved by about a third of its width, for an IoU of about a half."""
+    centres, sides = (
+        torch.arange(twins, dtype=dtype)[:, None] * torch.tensor([0, 4]),
+        1 + torch.rand(twins, 2),
+    )
+    shifts = sides * torch.tensor([1 / 3, 0]) * (1 + 3e-7 * torch.randn(twins, 1))
+    boxes = torch.cat([upright(centres, sides), upright(centres + shifts, sides)]) * scale
+    assert_as_reference(lambda: ops.nms(boxes, torch.linspace(1, 0, 2 * twins), 0.5))
+
+
+@pytest.mark.parametrize("count", [0, 1, 100, 3000])
+@pytest.mark.parametrize("bits", [0, 1, 0xFF00, 2**32 - 1, 2**40 + 8, 1 - 2**63, -(2**62), -(2**63), -1])
+def test_the_radix_sort_is_stable_whichever_bits_differ(count, bits):
+    draw = np.random.default_rng(0)
+    keys, order = draw.integers(-(2**63), 2**63, count) & bits, draw.permutation(count)
+    expected = order[keys.view(np.uint64)[order].argsort(kind="stable")]
+    sorting.sort_by(order, keys)
+    assert order.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_scores_of_every_kind_are_ordered_as_torch_orders_them(dtype):
+    tiny = torch.finfo(dtype).smallest_normal
+    kinds = torch.tensor([*HOSTILE, -math.nan, -0.0, tiny, -tiny, tiny / 4, -tiny / 4, 1, -2], dtype=dtype)
+    scores = kinds.repeat(3)[torch.randperm(3 * len(kinds))]
+    expected = scores.argsort(descending=True, stable=True)
+    assert sorting.by_falling_score(scores.numpy()).tolist() == expected.tolist()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._runtime import memory
-from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.jit import Step, kernel, step
 from mmops.backends.cpu._runtime.memory import Array, flat
 from mmops.backends.cpu._runtime.scratch import clear, scratch
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
@@ -20,12 +20,14 @@ from mmops.backends.cpu._simd import (
     load,
     load_first,
     splat,
-    store,
     store_first,
     whole_vectors,
 )
+from mmops.backends.cpu._simd.blocks import add_scaled, over_channels, store_block
+from mmops.backends.cpu._simd.feature_maps import FeatureMaps, read_rows, write_rows
+from mmops.backends.cpu._simd.matrix import Matrix
 
-_CENTRES_PER_TASK = 16
+_CENTRES_PER_TASK = 8
 
 
 class _Sizes(NamedTuple):
@@ -43,6 +45,14 @@ class _Operands(NamedTuple):
     scores: Array
     points: Array
     centres: Array
+
+
+class _Places(NamedTuple):
+    """Where one neighbour's operands start: its centre's features, its own, and its scores."""
+
+    own: int
+    other: int
+    scores: int
 
 
 @backend.kernel("assign_score_withk", dtypes=memory.WIDE_DTYPES)
@@ -79,38 +89,45 @@ def _features_of(indices: Array, centre: int, neighbour: int, sizes: _Sizes) -> 
     return (cloud * sizes.points + point) * sizes.bank * sizes.channels if 0 <= point < sizes.points else -1
 
 
-@step
-def _output_at(centre: int, channel: int, sizes: _Sizes) -> int:
-    plane = centre // sizes.centres * sizes.channels + channel
-    return (plane * sizes.centres + centre % sizes.centres) * sizes.neighbours
+@over_channels
+def _mix_neighbour(load_block: Step, fill_block: Step) -> Step:
+    """Put at `tile[row]` the sum over the bank of one neighbour's scores times its differences."""
+
+    @step
+    def mix_block(channel: int, remaining: int, args: tuple[Array, int, _Operands, _Places, _Sizes]) -> None:
+        tile, row, (scores, points, centres), places, sizes = args
+        sums = fill_block(splat(tile, 0))
+        for weight in range(sizes.bank if min(places.own, places.other) >= 0 else 0):
+            at = weight * sizes.channels + channel
+            ours, theirs = (
+                load_block(centres, places.own + at, remaining),
+                load_block(points, places.other + at, remaining),
+            )
+            sums = add_scaled(sums, add_scaled(theirs, ours, -1), scores[np.uintp(places.scores + weight)])
+        store_block(tile, row + channel, sums)
+
+    return mix_block
 
 
 @kernel
 def _mix(queue: Array, output: Array, inputs: _Operands, indices: Array, sizes: _Sizes) -> None:
+    """A task is a few centres of one cloud."""
     clouds, centres, neighbours, bank, _, channels = sizes
-    pitch = whole_vectors(channels)
-    tile, start = scratch(output, neighbours * pitch), take(queue) * _CENTRES_PER_TASK
-    while start < clouds * centres:
-        for centre in range(start, min(start + _CENTRES_PER_TASK, clouds * centres)):
+    pitch, runs = whole_vectors(channels), -(-centres // _CENTRES_PER_TASK)
+    tile, task = scratch(output, _CENTRES_PER_TASK * neighbours * pitch), take(queue)
+    maps = FeatureMaps(output, channels, centres * neighbours, False)
+    while task < clouds * runs:
+        cloud, first = task // runs, task % runs * _CENTRES_PER_TASK
+        end, row = min(first + _CENTRES_PER_TASK, centres), 0
+        for centre in range(cloud * centres + first, cloud * centres + end):
             own = _features_of(indices, centre, 0, sizes)
             for neighbour in range(neighbours):
-                other, scores = (
-                    _features_of(indices, centre, neighbour, sizes),
-                    centre * neighbours + neighbour,
-                )
-                for channel in range(0, channels, LANES):
-                    sums, count = splat(tile, 0), min(channels - channel, LANES)
-                    for weight in range(bank if own >= 0 and other >= 0 else 0):
-                        at = weight * channels + channel
-                        difference = load_first(inputs.points, other + at, count)
-                        difference -= load_first(inputs.centres, own + at, count)
-                        sums = fma(difference, inputs.scores[np.uintp(scores * bank + weight)], sums)
-                    store(tile, neighbour * pitch + channel, sums)
-            for channel in range(channels):
-                at = _output_at(centre, channel, sizes)
-                for neighbour in range(neighbours):
-                    output[np.uintp(at + neighbour)] = tile[np.uintp(neighbour * pitch + channel)]
-        start = take(queue) * _CENTRES_PER_TASK
+                other = _features_of(indices, centre, neighbour, sizes)
+                places = _Places(own, other, (centre * neighbours + neighbour) * bank)
+                _mix_neighbour(channels, (tile, row, inputs, places, sizes))
+                row += pitch
+        write_rows(Matrix(tile, 0, pitch), maps, cloud, (first * neighbours, end * neighbours), (0, channels))
+        task = take(queue)
 
 
 @kernel
@@ -126,15 +143,14 @@ def _mix_backward(
     clouds, centres, neighbours, bank, _, channels = sizes
     pitch = whole_vectors(channels)
     tile, task = scratch(upstream, neighbours * pitch), take(queue)
+    maps = FeatureMaps(upstream, channels, centres * neighbours, False)
     clear(tile)
     while task < clouds * parts:
         cloud, part = task // parts, task % parts
         for centre in range(cloud * centres, (cloud + 1) * centres):
             own = _features_of(indices, centre, 0, sizes)
-            for channel in range(channels):
-                at = _output_at(centre, channel, sizes)
-                for neighbour in range(neighbours):
-                    tile[np.uintp(neighbour * pitch + channel)] = upstream[np.uintp(at + neighbour)]
+            first = (centre - cloud * centres) * neighbours
+            read_rows(Matrix(tile, 0, pitch), maps, cloud, (first, first + neighbours), (0, channels))
             for neighbour in range(neighbours if own >= 0 else 0):
                 other = _features_of(indices, centre, neighbour, sizes)
                 for weight in range(part * bank // parts, (part + 1) * bank // parts if other >= 0 else 0):

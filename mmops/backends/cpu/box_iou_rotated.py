@@ -6,13 +6,13 @@ from torch import Tensor
 
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._boxes.clipping import WORK_SIZE, overlaps
-from mmops.backends.cpu._boxes.polygons import WORK_PER_BOX, Bounds, Polygons, bounds_of, prepare
+from mmops.backends.cpu._boxes.polygons import WORK_PER_BOX, Polygons, bounds_of, prepare, queue_touching
 from mmops.backends.cpu._runtime import memory
-from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.jit import kernel
 from mmops.backends.cpu._runtime.memory import Array, flat
 from mmops.backends.cpu._runtime.scratch import clear, indices, scratch
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
-from mmops.backends.cpu._simd import LANES, lane_bits, load_first, lowest_bit
+from mmops.backends.cpu._simd import LANES
 
 # So many boxes of each side are prepared at a time, in 14 MB.
 BLOCK = 1 << 17
@@ -47,25 +47,6 @@ backend.kernel("box_iou_rotated", dtypes=memory.WIDE_DTYPES)(box_iou)
 backend.kernel("box_iou_quadri", dtypes=memory.WIDE_DTYPES)(box_iou)
 
 
-@step
-def _queue_touching(
-    pairs: Array, count: int, row: int, box: Bounds, bounds: Array, left: int, right: int
-) -> int:
-    """Append the pairs of a row with those columns whose bounds touch `box`, and return the new count."""
-    columns = len(bounds) // 4
-    for start in range(left, right, LANES):
-        lanes = min(right - start, LANES)
-        x1, y1 = load_first(bounds, start, lanes), load_first(bounds, columns + start, lanes)
-        x2 = load_first(bounds, 2 * columns + start, lanes)
-        y2 = load_first(bounds, 3 * columns + start, lanes)
-        touching = lane_bits((x1 <= box.x2) & (y1 <= box.y2) & (x2 >= box.x1) & (y2 >= box.y1))
-        touching &= (1 << lanes) - 1
-        while touching:
-            pairs[2 * count], pairs[2 * count + 1] = row, start + lowest_bit(touching)
-            count, touching = count + 1, touching & (touching - 1)
-    return count
-
-
 @kernel
 def _compare(
     queue: Array,
@@ -91,7 +72,7 @@ def _compare(
         for row in range(top, bottom):
             clear(result[row * stride + left : row * stride + right])
             box, shift = bounds_of(row_bounds, row), row if aligned else 0
-            count = _queue_touching(pairs, count, row, box, column_bounds, left + shift, right + shift)
+            count = queue_touching(pairs, count, row, box, column_bounds, left + shift, right + shift)
             if count >= _PAIRS_PER_BATCH or row == bottom - 1:
                 overlaps(values, work, row_shapes, column_shapes, pairs, count, fields, iof)
                 for pair in range(count):

@@ -1,11 +1,13 @@
-"""Correlation, a row at a time with a pixel to each lane.
+"""Correlation, with a pixel to each lane.
 
-Maps are packed as `(N, H, C, W)` with zeros around them. The channels of one row are then adjacent, where
-whole planes apart they would compete for a few sets of the cache.
+A task owns a band of one map's rows, a step apart, and walks down the other map. Each of that one's rows
+meets up to `side` of the band's, which are kept in a ring, three at a time. Rows are copied with their
+channels adjacent: whole planes apart, they would compete for a few sets of the cache.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +19,10 @@ from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import Array, flat
 from mmops.backends.cpu._runtime.scratch import clear, scratch
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
-from mmops.backends.cpu._simd import LANES, fma, load, load_first, splat, store_first, whole_vectors
+from mmops.backends.cpu._simd import LANES, load, load_first, prefetch, store, store_first, whole_vectors
+from mmops.backends.cpu._simd.lane_products import Factors, Sums, add_lane_products
+
+_Three = tuple[int, int, int]
 
 
 class _Sizes(NamedTuple):
@@ -28,30 +33,32 @@ class _Sizes(NamedTuple):
     reach: int
     step_y: int
     step_x: int
-    pitch: int  # Floats in a packed row of one channel.
+    side: int
+    pitch: int  # Floats in a copied row of one channel,
+    padded: int  # and in one with zeros as far as the steps reach.
+    bands: int  # Into which the rows that are whole steps apart are cut.
+
+
+class _Band(NamedTuple):
+    image: int
+    top: int
+    rows: int
 
 
 def _describe(maps: Tensor, reach: int, steps: Sequence[int]) -> tuple[_Sizes, int]:
     """Also return the number of threads."""
-    images, channels, height, width = maps.shape
-    pitch = -(-width // LANES) * LANES + 2 * reach * steps[1]
-    threads = thread_count(maps.numel() * (2 * reach + 1) ** 2)
-    return _Sizes(images, channels, height, width, reach, steps[0], steps[1], pitch), threads
-
-
-def _packed(maps: Tensor, sizes: _Sizes, threads: int) -> Array:
-    rows = sizes.images * (sizes.height + 2 * sizes.reach * sizes.step_y)
-    packed = flat(memory.empty((rows, sizes.channels, sizes.pitch), maps.dtype, kept_from=1 << 18))
-    run_tasks(_pack, threads, flat(maps), packed, sizes)
-    return packed
+    (images, channels, height, width), (step_y, step_x), side = maps.shape, steps, 2 * reach + 1
+    threads, pitch = thread_count(maps.numel() * side**2), whole_vectors.python(width)
+    padded = whole_vectors.python(pitch + 2 * reach * step_x)
+    bands = min(threads // math.gcd(threads, images * min(step_y, height)), -(-height // (3 * step_y)))
+    return _Sizes(images, channels, height, width, reach, step_y, step_x, side, pitch, padded, bands), threads
 
 
 @backend.kernel("correlation", dtypes=memory.WIDE_DTYPES)
 def correlation(input1: Tensor, input2: Tensor, reach: int, steps: Sequence[int]) -> Tensor:
-    sizes, threads = _describe(input1, reach, steps)
-    shape = (sizes.images, 2 * reach + 1, 2 * reach + 1, sizes.height, sizes.width)
-    volume = memory.empty(shape, input1.dtype, kept_from=1 << 18)
-    run_tasks(_correlate, threads, flat(input1), _packed(input2, sizes, threads), flat(volume), sizes)
+    s, threads = _describe(input1, reach, steps)
+    volume = memory.empty((s.images, s.side, s.side, s.height, s.width), input1.dtype)
+    run_tasks(_correlate, threads, flat(input1), flat(input2), flat(volume), s)
     return volume
 
 
@@ -67,11 +74,8 @@ def correlation_backward(
     sizes, threads = _describe(input1, reach, steps)
 
     def gradient(other: Tensor, of_second: bool) -> Tensor:
-        result, packed = (
-            memory.empty(other.shape, other.dtype, kept_from=1 << 18),
-            _packed(other, sizes, threads),
-        )
-        run_tasks(_weigh_neighbours, threads, flat(grad_output), packed, flat(result), of_second, sizes)
+        result = memory.empty(other.shape, other.dtype)
+        run_tasks(_weigh_neighbours, threads, flat(grad_output), flat(other), flat(result), of_second, sizes)
         return result
 
     return [
@@ -81,111 +85,154 @@ def correlation_backward(
 
 
 @step
+def _band_of(task: int, s: _Sizes) -> _Band:
+    phases = min(s.step_y, s.height)
+    group, band = task // s.bands, task % s.bands
+    rows = (s.height - group % phases + s.step_y - 1) // s.step_y
+    first, end = band * rows // s.bands, (band + 1) * rows // s.bands
+    return _Band(group // phases, group % phases + first * s.step_y, end - first)
+
+
+@step
+def _three(first: int, end: int) -> _Three:
+    """Count from `first`. Past the last number, it is repeated."""
+    return first, min(first + 1, end - 1), min(first + 2, end - 1)
+
+
+@step
+def _times(numbers: _Three, factor: int) -> _Three:
+    return numbers[0] * factor, numbers[1] * factor, numbers[2] * factor
+
+
+@step
+def _in_ring(rows: _Three, s: _Sizes) -> _Three:
+    return _times((rows[0] % s.side, rows[1] % s.side, rows[2] % s.side), s.channels * s.pitch)
+
+
+@step
+def _ring_size(s: _Sizes) -> int:
+    return min(s.side, s.height // (s.step_y * s.bands) + 2) * s.channels * s.pitch
+
+
+@step
+def _row_at(image: int, y: int, s: _Sizes) -> int:
+    return (image * s.channels * s.height + y) * s.width
+
+
+@step
 def _copy(target: Array, to: int, source: Array, at: int, count: int) -> None:
-    for x in range(0, count, LANES):
-        store_first(target, to + x, load_first(source, at + x, count - x), count - x)
+    whole = max(count, 0) & -LANES
+    for x in range(0, whole, LANES):
+        store(target, to + x, load(source, at + x))
+    if whole < count:
+        store_first(target, to + whole, load_first(source, at + whole, count - whole), count - whole)
 
 
 @step
-def _copy_row(target: Array, to: int, pitch: int, maps: Array, image: int, y: int, sizes: _Sizes) -> None:
-    for channel in range(sizes.channels):
-        at = ((image * sizes.channels + channel) * sizes.height + y) * sizes.width
-        _copy(target, to + channel * pitch, maps, at, sizes.width)
+def _fetch_next(maps: Array, at: int, s: _Sizes) -> None:
+    """Start to fetch the band's next row. The processor does not follow so many planes by itself."""
+    for x in range(0, s.width, LANES):
+        prefetch(maps, at + s.step_y * s.width + x)
 
 
 @step
-def _packed_row(image: int, y: int, sizes: _Sizes) -> int:
-    """Return where a row starts. `y` counts from the top of the padding."""
-    return (image * (sizes.height + 2 * sizes.reach * sizes.step_y) + y) * sizes.channels * sizes.pitch
+def _copy_row(target: Array, to: int, pitch: int, maps: Array, image: int, y: int, s: _Sizes) -> None:
+    for channel in range(s.channels):
+        at = _row_at(image, y, s) + channel * s.height * s.width
+        _copy(target, to + channel * pitch, maps, at, s.width)
+        _fetch_next(maps, at, s)
+
+
+@step
+def _copy_padded(row: Array, maps: Array, band: _Band, turn: int, s: _Sizes) -> None:
+    """Copy the row that the band meets in this turn. Its row `n` does so in the planes `turn - n`."""
+    y = band.top + (turn - s.reach) * s.step_y
+    if 0 <= y < s.height:
+        _copy_row(row, s.reach * s.step_x, s.padded, maps, band.image, y, s)
+    elif turn == 0 or y >= s.height:
+        clear(row)
 
 
 @kernel
-def _pack(queue: Array, maps: Array, packed: Array, sizes: _Sizes) -> None:
-    top = sizes.reach * sizes.step_y
-    rows = sizes.height + 2 * top
-    task = take(queue)
-    while task < sizes.images * rows:
-        image, y = task // rows, task % rows
-        start = _packed_row(image, y, sizes)
-        clear(packed[start : start + sizes.channels * sizes.pitch])
-        if top <= y < top + sizes.height:
-            _copy_row(packed, start + sizes.reach * sizes.step_x, sizes.pitch, maps, image, y - top, sizes)
-        task = take(queue)
-
-
-@kernel
-def _correlate(queue: Array, first: Array, second: Array, volume: Array, sizes: _Sizes) -> None:
-    side, width, plane = 2 * sizes.reach + 1, sizes.width, sizes.height * sizes.width
-    pitch = whole_vectors(width)
-    row = scratch(first, sizes.channels * pitch)
-    clear(row)
-    task = take(queue)
-    while task < sizes.images * sizes.height:
-        image, y = task // sizes.height, task % sizes.height
-        _copy_row(row, 0, pitch, first, image, y, sizes)
-        for i in range(side):
-            start, target = _packed_row(image, y + i * sizes.step_y, sizes), (image * side + i) * side * plane
-            for x in range(0, width, LANES):
-                # Three displacements share each load of the first map. Past the last, it is repeated.
-                for j0 in range(0, side, 3):
-                    j1, j2 = min(j0 + 1, side - 1), min(j0 + 2, side - 1)
-                    s0 = s1 = s2 = splat(first, 0)
-                    for channel in range(sizes.channels):
-                        own, at = load(row, channel * pitch + x), start + channel * sizes.pitch + x
-                        s0 = fma(own, load(second, at + j0 * sizes.step_x), s0)
-                        s1 = fma(own, load(second, at + j1 * sizes.step_x), s1)
-                        s2 = fma(own, load(second, at + j2 * sizes.step_x), s2)
-                    store_first(volume, target + j0 * plane + y * width + x, s0, width - x)
-                    store_first(volume, target + j1 * plane + y * width + x, s1, width - x)
-                    store_first(volume, target + j2 * plane + y * width + x, s2, width - x)
-        task = take(queue)
+def _correlate(queue: Array, first: Array, second: Array, volume: Array, s: _Sizes) -> None:
+    ring, other = scratch(first, _ring_size(s)), scratch(first, s.channels * s.padded)
+    block, plane = scratch(first, 9 * s.pitch), s.height * s.width
+    sums = Sums(block, _times((0, 3, 6), s.pitch), _times((0, 1, 2), s.pitch))
+    clear(ring)
+    clear(other)
+    band = _band_of(take(queue), s)
+    while band.image < s.images:
+        for turn in range(band.rows + s.side - 1):
+            _copy_padded(other, second, band, turn, s)
+            end = min(turn + 1, band.rows)
+            if turn < band.rows:
+                to, y = turn % s.side * s.channels * s.pitch, band.top + turn * s.step_y
+                _copy_row(ring, to, s.pitch, first, band.image, y, s)
+            for n in range(max(turn - s.side + 1, 0), end, 3):
+                own = Factors(ring, _in_ring(_three(n, end), s), s.pitch)
+                origin = (band.image * s.side + turn - n) * s.side * plane + (
+                    band.top + n * s.step_y
+                ) * s.width
+                down = s.step_y * s.width - s.side * plane
+                for j in range(0, s.side, 3):
+                    clear(block)
+                    moved = Factors(other, _times(_three(j, s.side), s.step_x), s.padded)
+                    add_lane_products(sums, own, moved, s.channels, s.pitch)
+                    for row in range(min(end - n, 3)):
+                        for column in range(min(s.side - j, 3)):
+                            to = origin + row * down + (j + column) * plane
+                            _copy(volume, to, block, (3 * row + column) * s.pitch, s.width)
+                            _fetch_next(volume, to, s)
+        band = _band_of(take(queue), s)
 
 
 @kernel
 def _weigh_neighbours(
-    queue: Array, upstream: Array, other: Array, result: Array, of_second: bool, sizes: _Sizes
+    queue: Array, upstream: Array, maps: Array, result: Array, of_second: bool, s: _Sizes
 ) -> None:
     """Sum the other map's pixels around each place, each times the gradient of their product."""
-    side, width, last = 2 * sizes.reach + 1, sizes.width, sizes.channels - 1
-    pitch, plane = whole_vectors(width), sizes.height * width
-    weights = scratch(other, side * side * pitch)
-    task = take(queue)
-    while task < sizes.images * sizes.height:
-        image, y = task // sizes.height, task % sizes.height
-        _gather_weights(weights, upstream, image, y, of_second, sizes)
-        target = image * sizes.channels * plane + y * width
-        for x in range(0, width, LANES):
-            # Four channels share each load of a weight. Past the last, it is repeated.
-            for c0 in range(0, sizes.channels, 4):
-                c1, c2, c3 = min(c0 + 1, last), min(c0 + 2, last), min(c0 + 3, last)
-                s0 = s1 = s2 = s3 = splat(other, 0)
-                for i in range(side):
-                    start = _packed_row(image, y + i * sizes.step_y, sizes) + x
-                    for j in range(side):
-                        weight, at = load(weights, (i * side + j) * pitch + x), start + j * sizes.step_x
-                        s0 = fma(weight, load(other, at + c0 * sizes.pitch), s0)
-                        s1 = fma(weight, load(other, at + c1 * sizes.pitch), s1)
-                        s2 = fma(weight, load(other, at + c2 * sizes.pitch), s2)
-                        s3 = fma(weight, load(other, at + c3 * sizes.pitch), s3)
-                store_first(result, target + c0 * plane + x, s0, width - x)
-                store_first(result, target + c1 * plane + x, s1, width - x)
-                store_first(result, target + c2 * plane + x, s2, width - x)
-                store_first(result, target + c3 * plane + x, s3, width - x)
-        task = take(queue)
+    ring, other = scratch(maps, _ring_size(s)), scratch(maps, s.channels * s.padded)
+    weights, size = scratch(maps, 3 * s.side * s.pitch), s.channels * s.pitch
+    clear(ring)
+    clear(other)
+    band = _band_of(take(queue), s)
+    while band.image < s.images:
+        for turn in range(band.rows + s.side - 1):
+            _copy_padded(other, maps, band, turn, s)
+            oldest, end = turn - s.side + 1, min(turn + 1, band.rows)
+            for n in range(max(oldest, 0), end, 3):
+                clear(weights)
+                for row in range(n, min(n + 3, end)):
+                    to, y = (row - n) * s.side * s.pitch, band.top + row * s.step_y
+                    _gather_weights(weights[to:], upstream, band.image, y, turn - row, of_second, s)
+                factors = Factors(weights, _times(_three(0, end - n), s.side * s.pitch), s.pitch)
+                rows = _in_ring(_three(n, end), s)
+                for channel in range(0, s.channels, 3):
+                    channels = _three(channel, s.channels)
+                    sums = Sums(ring, rows, _times(channels, s.pitch))
+                    moved = Factors(other, _times(channels, s.padded), s.step_x)
+                    add_lane_products(sums, factors, moved, s.side, s.pitch)
+            if oldest >= 0:
+                done, to = (
+                    ring[oldest % s.side * size :],
+                    _row_at(band.image, band.top + oldest * s.step_y, s),
+                )
+                for channel in range(s.channels):
+                    _copy(result, to + channel * s.height * s.width, done, channel * s.pitch, s.width)
+                clear(done[:size])
+        band = _band_of(take(queue), s)
 
 
 @step
 def _gather_weights(
-    weights: Array, upstream: Array, image: int, y: int, of_second: bool, sizes: _Sizes
+    weights: Array, upstream: Array, image: int, y: int, i: int, of_second: bool, s: _Sizes
 ) -> None:
     """The second map's pixel met its neighbour in the opposite plane, at that neighbour's place."""
-    side, pitch = 2 * sizes.reach + 1, whole_vectors(sizes.width)
-    clear(weights)
-    for number in range(side * side):
-        plane, row, shift = number, y, 0
+    for j in range(s.side):
+        plane, row, shift = i * s.side + j, y, 0
         if of_second:
-            plane, row = side * side - 1 - number, y + (number // side - sizes.reach) * sizes.step_y
-            shift = (number % side - sizes.reach) * sizes.step_x
-        if 0 <= row < sizes.height:
-            at = ((image * side * side + plane) * sizes.height + row) * sizes.width + max(shift, 0)
-            _copy(weights, number * pitch + max(-shift, 0), upstream, at, sizes.width - abs(shift))
+            plane, row = s.side * s.side - 1 - plane, y + (i - s.reach) * s.step_y
+            shift = (j - s.reach) * s.step_x
+        if 0 <= row < s.height:
+            at = ((image * s.side * s.side + plane) * s.height + row) * s.width + max(shift, 0)
+            _copy(weights, j * s.pitch + max(-shift, 0), upstream, at, s.width - abs(shift))

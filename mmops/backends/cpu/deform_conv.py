@@ -36,11 +36,11 @@ from mmops.backends.cpu._simd.feature_maps import (
     swap_axes,
     write_rows,
 )
-from mmops.backends.cpu._simd.matmul import add_product
+from mmops.backends.cpu._simd.matmul import add_product_by_rows
 from mmops.backends.cpu._simd.matrix import Matrix
 
-# Rows of a block of columns that forward multiplies at once. They fill most of a first-level cache.
-_DEPTH = 144
+# Rows of a block of columns that forward multiplies at once. They stay in the second-level cache.
+_DEPTH = 288
 _FORMATS = (torch.contiguous_format, torch.channels_last)
 
 
@@ -82,7 +82,7 @@ def _convolve(
                 target = Matrix(sums, group * s.group_out * TILE, TILE)
                 filters = Matrix(weight, group * s.group_out * filter_size + rows.in_filter, filter_size)
                 block = Matrix(columns, rows.in_block * TILE, TILE)
-                add_product(target, filters, 1, block, s.group_out, count, rows.total)
+                add_product_by_rows(target, filters, block, s.group_out, count, rows.total)
         write_rows(Matrix(sums, 0, TILE), output, image, (0, outputs), (start, start + count))
         task = take(queue)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from mmops.backends.cpu import backend
-from mmops.backends.cpu._pooling import launch, upright_average
+from mmops.backends.cpu._pooling import launch, upright_average, upright_forward
 from mmops.backends.cpu._runtime import memory
 
 
@@ -20,7 +20,7 @@ def deform_roi_pool(
     gamma: float,
 ) -> Tensor:
     call = launch.describe(input, output_size, scale, ratio, gamma=gamma)
-    return upright_average.forward(input, rois, offset, call)
+    return upright_forward.forward(input, rois, offset, call)
 
 
 @deform_roi_pool.backward(deterministic=True, stand_ins=True)

@@ -17,11 +17,12 @@ from torch import Tensor
 
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._runtime import memory
+from mmops.backends.cpu._runtime.addresses import bytes_at
 from mmops.backends.cpu._runtime.jit import Step, kernel, step
 from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._runtime.threads import run_parts, thread_count
 from mmops.backends.cpu._simd import prefetch
-from mmops.backends.cpu._simd.byte_runs import BytesEmitter, bytes_at
+from mmops.backends.cpu._simd.byte_runs import BytesEmitter
 from mmops.backends.cpu._simd.codegen import (
     Builder,
     Context,

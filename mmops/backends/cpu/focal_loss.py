@@ -30,6 +30,7 @@ from mmops.backends.cpu._simd import (
     log1p_unit,
     maximum,
     minimum,
+    prefetch,
     splat,
     store,
     store_first,
@@ -105,7 +106,7 @@ def _expand_labels(
     classes = len(by_label) - 1
     row = start // classes
     for begin in range(row * classes - start, count, classes):
-        label = target[row]
+        label = target[row] if target[row] >= 0 else classes
         others = splat(factors, (1 - alpha) * by_label[label])
         for at in range(max(begin, 0), min(begin + classes, count), LANES):
             store(signs, at, splat(signs, 1))
@@ -116,9 +117,16 @@ def _expand_labels(
 
 
 @step
-def _terms(z: Vector, gamma: float) -> tuple[Vector, Vector, Vector, Vector]:
+def _fill_exponentials(smalls: Array, input: Array, start: int, count: int) -> None:
+    """Find `exp(-|z|)`. In one loop with the rest, the steps would mostly wait for each other."""
+    for at in range(0, count, LANES):
+        z = load_first(input, start + at, count - at)
+        store(smalls, at, exp_negative(minimum(z, 0 - z)))
+
+
+@step
+def _terms(z: Vector, small: Vector, gamma: float) -> tuple[Vector, Vector, Vector, Vector]:
     """Return `q`, `1 - q`, `q ** gamma` and `softplus(z)`, none by a subtraction that could cancel."""
-    small = exp_negative(minimum(z, 0 - z))
     log, large = log1p_unit(small), 1 / (1 + small)
     q, rest = where(z < 0, small * large, large), where(z < 0, large, small * large)
     modulation = q * q if gamma == 2 else exp_negative((maximum(minimum(z, 0), -_SATURATED) - log) * gamma)
@@ -138,16 +146,19 @@ def _losses(
 ) -> None:
     """Fill `output`, unless it is empty, and `sums` with a sum for each task."""
     signs, factors = scratch(input, _BLOCK + LANES), scratch(input, _BLOCK + LANES)
-    task = take(queue)
+    smalls, task = scratch(input, _BLOCK), take(queue)
     while task < _TASKS:
         total = 0.0
         begin, end = _elements_of(task, len(input))
         for start in range(begin, end, _BLOCK):
             count, partial = min(len(input) - start, _BLOCK), splat(input, 0)
             _expand_labels(signs, factors, start, count, target, by_label, alpha)
+            _fill_exponentials(smalls, input, start, count)
             for at in range(0, count, LANES):
+                prefetch(input, start + _BLOCK + at)
+                prefetch(output, start + _BLOCK + at)
                 z = load_first(input, start + at, count - at) * load_first(signs, at, count - at)
-                _, _, modulation, softplus = _terms(z, gamma)
+                _, _, modulation, softplus = _terms(z, load(smalls, at), gamma)
                 loss = modulation * softplus * load_first(factors, at, count - at)
                 partial += loss
                 if len(output):
@@ -170,17 +181,20 @@ def _gradients(
 ) -> None:
     """An empty `upstream` stands for ones."""
     signs, factors = scratch(input, _BLOCK + LANES), scratch(input, _BLOCK + LANES)
-    task = take(queue)
+    smalls, task = scratch(input, _BLOCK), take(queue)
     while task < _TASKS:
         begin, end = _elements_of(task, len(input))
         for start in range(begin, end, _BLOCK):
             count = min(len(input) - start, _BLOCK)
             _expand_labels(signs, factors, start, count, target, by_label, alpha)
+            _fill_exponentials(smalls, input, start, count)
             for at in range(0, count, LANES):
+                prefetch(input, start + _BLOCK + at)
+                prefetch(upstream, start + _BLOCK + at)
+                prefetch(grad_input, start + _BLOCK + at)
                 sign = load(signs, at)
-                q, rest, modulation, softplus = _terms(
-                    load_first(input, start + at, count - at) * sign, gamma
-                )
+                z = load_first(input, start + at, count - at) * sign
+                q, rest, modulation, softplus = _terms(z, load(smalls, at), gamma)
                 slope = (
                     modulation
                     * fma(rest * minimum(softplus, _SATURATED), gamma, q)

@@ -27,7 +27,7 @@ from mmops.backends.cpu._points.tree import (
 )
 from mmops.backends.cpu._runtime import memory
 from mmops.backends.cpu._runtime.jit import kernel, step
-from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.memory import Array, as_array, flat
 from mmops.backends.cpu._runtime.scratch import indices, scratch
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 from mmops.backends.cpu._simd import (
@@ -50,6 +50,7 @@ from mmops.backends.cpu._simd import (
 
 # With fewer samples or points, measuring to every point is quicker than a tree.
 _TREE_FROM_SAMPLES, _TREE_FROM_POINTS = 64, 512
+_PROBED_POINTS = 32
 _WORK_PER_POINT = 400
 # Points whose distances are summed over the channels together, in registers.
 _RUN = 4 * LANES
@@ -58,7 +59,7 @@ _RUN = 4 * LANES
 @backend.kernel("furthest_point_sample", dtypes=memory.WIDE_DTYPES, memory_format=torch.preserve_format)
 def furthest_point_sample(points: Tensor, count: int) -> Tensor:
     batch, size, _ = points.shape
-    if count < _TREE_FROM_SAMPLES or size < _TREE_FROM_POINTS:
+    if count < _TREE_FROM_SAMPLES or size < _TREE_FROM_POINTS or _look_all_equal(points):
         return _sample_exhaustively(points.transpose(1, 2).contiguous(), count, is_matrix=False)
     samples, clouds = points.new_zeros(batch, count, dtype=torch.int32), as_clouds(points, points.dtype)
     trees = build_trees(clouds)
@@ -76,6 +77,12 @@ def furthest_point_sample_with_features(features: Tensor, count: int) -> Tensor:
 @backend.kernel("furthest_point_sample_with_dist", dtypes=memory.WIDE_DTYPES)
 def furthest_point_sample_with_dist(distances: Tensor, count: int) -> Tensor:
     return _sample_exhaustively(distances, count, is_matrix=True)
+
+
+def _look_all_equal(points: Tensor) -> bool:
+    """A scan ends with the distinct points, and so before a tree of equal ones would be built."""
+    some = as_array(points)[:, :: points.shape[1] // _PROBED_POINTS]
+    return bool((some == some[:, :1]).all())
 
 
 def _sample_exhaustively(input: Tensor, count: int, is_matrix: bool) -> Tensor:

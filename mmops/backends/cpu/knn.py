@@ -10,6 +10,7 @@ from mmops.backends.cpu._points.clouds import as_clouds
 from mmops.backends.cpu._points.exhaustive import search_all
 from mmops.backends.cpu._points.packets import search_packets, suit_packets
 from mmops.backends.cpu._points.search import Query, search
+from mmops.backends.cpu._points.small_clouds import MOST_NEIGHBOURS, MOST_POINTS, search_small
 from mmops.backends.cpu._runtime import memory
 from mmops.backends.cpu._runtime.memory import as_array, flat
 
@@ -33,7 +34,9 @@ def _nearest(xyz: Tensor, centres: Tensor, k: int, measure: bool) -> tuple[Tenso
     indices = memory.empty((clouds, rows, k), torch.int32)
     distances = memory.empty(indices.shape if measure else (0,), dtype)
     points = as_clouds(xyz, dtype), as_clouds(centres, dtype)
-    if suit_packets(k, rows, xyz.shape[1]):
+    if k <= MOST_NEIGHBOURS and xyz.shape[1] <= MOST_POINTS:
+        search_small(flat(indices), flat(distances), *points, k)
+    elif suit_packets(k, rows, xyz.shape[1]):
         search_packets(flat(indices), flat(distances), *points, k)
     else:
         search(flat(indices), flat(distances), *points, Query(k), clouds * rows)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from mmops.backends.cpu import backend
-from mmops.backends.cpu._pooling import launch, upright_average
+from mmops.backends.cpu._pooling import launch, upright_average, upright_forward
 from mmops.backends.cpu._pooling.bins import (
     Axis,
     Bin,
@@ -48,7 +48,7 @@ def roi_align(
 ) -> Tensor:
     call = launch.describe(input, output_size, scale, ratio, aligned)
     if mode == "avg":
-        return upright_average.forward(input, rois, None, call)
+        return upright_forward.forward(input, rois, None, call)
     boxes = flat(rois)
     return launch.forward(_max_forward, input, boxes, boxes[:0], boxes, call)
 

@@ -21,6 +21,7 @@ from mmops.backends.cpu._points.containment import (
     prepare,
 )
 from mmops.backends.cpu._points.grouping import (
+    KEYS_PER_BATCH,
     MAX,
     REDUCTIONS,
     list_members,
@@ -112,15 +113,16 @@ def _pool(queue: Array, pooled: Array, features: Array, grad_features: Array, po
     most = min(total, pooled.shape[1])
     # Only as much of these is touched as the fullest box needs.
     found, keys, groups, members = indices(total), indices(total), indices(total), indices(total)
-    cells, counts, starts, table = indices(most), indices(most), indices(most + 1), indices(table_size(most))
+    firsts, starts = indices(most + 1), indices(most + 1)
+    table, slots = indices(table_size(most)), indices(KEYS_PER_BATCH)
     largest, winners = alike(features, channels), indices(channels)
     box = take(queue)
     while box < len(pooled):
         count = find_in_cloud(found, pooling.indexes, scene, 0, box, total)
         for at in range(count):
             keys[at] = _cell_of(scene.points[0, found[at]], scene.boxes[0, box], pooling.out_size)
-        occupied = number_keys(groups, counts, cells, table, keys[:count], most)
-        list_members(members, starts, groups[:count], counts[:occupied])
+        occupied = number_keys(groups, firsts, table, slots, keys[:count], most)
+        list_members(members, starts[: occupied + 1], groups[:count])
         points = members[:count]
         for at in range(count):
             points[at] = found[points[at]]
@@ -128,7 +130,7 @@ def _pool(queue: Array, pooled: Array, features: Array, grad_features: Array, po
         if is_forward:
             clear(pooled[box])
         for group in range(occupied):
-            cell, start = pooled[box, cells[group]], starts[group]
+            cell, start = pooled[box, keys[firsts[group]]], starts[group]
             stop = min(starts[group + 1], start + pooling.limit)
             if is_forward or pooling.reduction == MAX:
                 result = cell if is_forward else largest

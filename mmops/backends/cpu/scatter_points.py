@@ -11,6 +11,7 @@ from mmops.backends.cpu._points.grouping import (
     MAX,
     MEAN,
     REDUCTIONS,
+    integers,
     members_of,
     numbered,
     prefetch_row,
@@ -23,24 +24,29 @@ from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 
 _VOXELS_PER_TASK, _POINTS_PER_TASK = 128, 4096
 _POINTS_AHEAD = 8
+# A table for so few voxels is tried first, since it may fit in a cache.
+_LIKELY_POINTS_PER_VOXEL = 6
 _WORK_PER_ELEMENT = 8
 
 
 @backend.kernel("dynamic_scatter", dtypes=WIDE_DTYPES)
 def dynamic_scatter(feats: Tensor, coors: Tensor, reduce_type: str) -> tuple[Tensor, ...]:
     (count, channels), rows = feats.shape, as_array(coors)
-    groups, counts, distinct = numbered(_keys_of(rows), count)
-    order = distinct.argsort()
+    keys, likely = _keys_of(rows), count // _LIKELY_POINTS_PER_VOXEL
+    groups, firsts = numbered(keys, likely)
+    if len(firsts) == likely:
+        groups, firsts = numbered(keys, count)
+    order = keys.take(firsts).argsort()
     voxel_of_group = np.full(len(order) + 1, -1, np.int32)  # The last is for the dropped points' -1.
     voxel_of_group[order] = np.arange(len(order), dtype=np.int32)
-    voxel_of_point, counts = voxel_of_group.take(groups), counts.take(order)
-    members, starts = members_of(voxel_of_point, counts)
+    voxel_of_point = voxel_of_group.take(groups)
+    members, starts = members_of(voxel_of_point, len(order))
 
     reduced = empty((len(order), channels), feats.dtype)
     winners = empty((len(order), channels if reduce_type == "max" else 0), torch.int32)
     arrays = as_array(reduced), as_array(winners), as_array(feats), members, starts
     run_tasks(_reduce, thread_count(feats.numel() * _WORK_PER_ELEMENT), *arrays, REDUCTIONS[reduce_type])
-    voxel_coors = rows.take(members.take(starts[:-1]), axis=0)
+    voxel_coors, counts = rows.take(firsts.take(order), axis=0), np.diff(starts)
     return reduced, to_tensor(voxel_coors), to_tensor(voxel_of_point), to_tensor(counts), winners
 
 
@@ -58,7 +64,7 @@ def dynamic_scatter_backward(
 
 def _keys_of(coors: Array) -> Array:
     """Return integers that sort as the rows do, and are negative for a row with a negative coordinate."""
-    keys = np.empty(len(coors), np.int64)
+    keys = integers(len(coors), np.int64)
     if not _pack(keys, coors):
         ranks = np.unique(coors, axis=0, return_inverse=True)[1].ravel()
         keys[:] = np.where((coors < 0).any(1), -1, ranks)

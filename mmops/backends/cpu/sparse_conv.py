@@ -14,11 +14,10 @@ from torch import Tensor
 
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._runtime.jit import kernel
-from mmops.backends.cpu._runtime.memory import WIDE_DTYPES, Array, flat
+from mmops.backends.cpu._runtime.memory import WIDE_DTYPES, Array, empty, flat
 from mmops.backends.cpu._runtime.scratch import clear, indices
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 from mmops.backends.cpu._simd import LANES
-from mmops.backends.cpu._sparse.memory import empty
 from mmops.backends.cpu._sparse.pairs import Pairs, Sizes, list_pairs
 from mmops.backends.cpu._sparse.products import BLOCK, add_outer_products, add_products
 
@@ -43,7 +42,7 @@ def _convolve(queue: Array, output: Array, features: Array, panels: Array, sourc
         end = min(first + s.tile, s.out_rows)
         clear(output[first * s.width : end * s.width])
         for tap in range(s.taps):
-            count, has_strays = list_pairs(pairs, sources, s, tap, first, end)
+            count, has_strays = list_pairs(pairs, features, sources, s, tap, first, end)
             add_products(output, features, panels[tap * s.depth * s.width :], pairs, count, s)
             for row in range(first, end if has_strays else 0):
                 for at in range(s.width if sources[tap * s.out_rows + row] >= s.in_rows else 0):
@@ -73,7 +72,7 @@ def _differentiate_weight(
         clear(sums[first_tap * size : end_tap * size])
         for row in range(run * s.out_rows // runs, end_row, s.tile):
             for tap in range(first_tap, end_tap):
-                count, _ = list_pairs(pairs, sources, s, tap, row, min(row + s.tile, end_row))
+                count, _ = list_pairs(pairs, features, sources, s, tap, row, min(row + s.tile, end_row))
                 passes = (count + pairs_per_pass - 1) // pairs_per_pass
                 for turn in range(passes):
                     first, end = turn * count // passes, (turn + 1) * count // passes

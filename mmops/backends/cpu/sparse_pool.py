@@ -10,11 +10,10 @@ from torch import Tensor
 
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._runtime.jit import kernel, step
-from mmops.backends.cpu._runtime.memory import ALL_DTYPES, Array, flat
+from mmops.backends.cpu._runtime.memory import ALL_DTYPES, Array, empty, flat
 from mmops.backends.cpu._runtime.scratch import indices
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 from mmops.backends.cpu._simd import LANES, is_nan, load_first, maximum, splat, store_first, where
-from mmops.backends.cpu._sparse.memory import empty
 
 _ROWS_PER_TASK = 256
 

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from mmops._sites import check_sites
 from mmops.backends.cpu import backend
-from mmops.backends.cpu._boxes.sorting import sort_by
 from mmops.backends.cpu._runtime.jit import kernel, step
-from mmops.backends.cpu._runtime.memory import Array, flat
+from mmops.backends.cpu._runtime.memory import Array, empty, flat
+from mmops.backends.cpu._runtime.scratch import alike
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 from mmops.backends.cpu._sparse.keys import (
     Axis,
@@ -28,11 +28,13 @@ from mmops.backends.cpu._sparse.keys import (
     pack,
     reach_along,
     scaled,
+    sort_keys,
     unpack,
 )
-from mmops.backends.cpu._sparse.memory import empty
 
-_ANCHORS_PER_TASK = 2048
+_BATCH = 1024
+# They end the keys that are searched, so that a walk may look ahead.
+_STOPS = np.full(4, 1 << 62, np.int64)
 _WORK_PER_SEARCH = 100  # In multiply-adds.
 
 
@@ -47,7 +49,8 @@ class Side(NamedTuple):
 class Lines(NamedTuple):
     """The taps, in lines along the last axis, whose sites are neighbours in a sorted list.
 
-    If `mirrored`, the two sides are one, and each of the first `taps` also fills the tap opposite.
+    If `mirrored`, both sides have the same sites, and `taps` counts those before the centre. Each also fills
+    the tap opposite.
     """
 
     offsets: Array
@@ -57,66 +60,107 @@ class Lines(NamedTuple):
     mirrored: bool
 
 
-@step
-def _first_at_least(keys: Array, wanted: int) -> int:
-    low, high = 0, len(keys)
-    while low < high:
-        middle = (low + high) >> 1
-        if keys[middle] < wanted:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+class _Hits(NamedTuple):
+    """Anchors, and the place among the fine keys of a site on each one's line."""
+
+    anchors: Array
+    places: Array
 
 
 @step
-def _link_line(coarse: Side, fine: Side, lines: Lines, line: int, first: int, end: int) -> None:
-    anchors, keys, offset, first_tap = coarse.keys, fine.keys, lines.offsets[line], line * lines.length
-    span = (min(lines.length, lines.taps - first_tap) - 1) * lines.dilation
-    place = _first_at_least(keys, anchors[first] + offset)
-    for anchor in range(first, end):
-        start = anchors[np.uintp(anchor)] + offset
-        while place < len(keys) and keys[np.uintp(place)] < start:
-            place += 1
-        at = place
-        while at < len(keys) and keys[np.uintp(at)] <= start + span:
-            distance = keys[np.uintp(at)] - start
-            steps = distance if lines.dilation == 1 else distance // lines.dilation
-            if steps * lines.dilation == distance:
-                tap, coarse_row, fine_row = (
-                    first_tap + steps,
-                    coarse.rows[np.uintp(anchor)],
-                    fine.rows[np.uintp(at)],
-                )
-                fine_tap = 2 * (lines.taps - 1) - tap if lines.mirrored else tap
-                coarse.table[np.uintp(tap * len(anchors) + coarse_row)] = fine_row
-                fine.table[np.uintp(fine_tap * len(keys) + fine_row)] = coarse_row
-            at += 1
+def _advance(keys: Array, place: int, wanted: int) -> int:
+    """Return the place of the first key that is at least `wanted`. Up to three steps take no branch."""
+    while keys[np.uintp(place + 3)] < wanted:
+        place += 4
+    ahead = keys[np.uintp(place)], keys[np.uintp(place + 1)], keys[np.uintp(place + 2)]
+    return place - (ahead[0] - wanted >> 63) - (ahead[1] - wanted >> 63) - (ahead[2] - wanted >> 63)
+
+
+@step
+def _note(hits: _Hits, count: int, anchor: int, place: int, is_hit: bool) -> int:
+    hits.anchors[np.uintp(count)], hits.places[np.uintp(count)] = anchor, place
+    return count + is_hit
+
+
+@step
+def _link_line(hits: _Hits, coarse: Side, fine: Side, lines: Lines, first_tap: int, taps: int) -> None:
+    """Each step of a walk waits for the last, so two walks take turns, over half of the anchors each."""
+    anchors, keys, offset = coarse.keys, fine.keys, lines.offsets[first_tap // lines.length]
+    span, half, low, high = (taps - 1) * lines.dilation, len(anchors) // 2, 0, 0
+    for first in range(0, len(anchors) - half, _BATCH // 2):
+        count = 0
+        for anchor in range(first, min(first + _BATCH // 2, len(anchors) - half)):
+            start, other = anchors[np.uintp(anchor)] + offset, anchors[np.uintp(anchor + half)] + offset
+            low, high = _advance(keys, low, start), _advance(keys, high, other)
+            count = _note(hits, count, anchor, low, keys[np.uintp(low)] <= start + span)
+            count = _note(hits, count, anchor + half, high, keys[np.uintp(high)] <= other + span)
+        while count:  # Link each line's next site, and keep the lines that have one more.
+            count, listed = 0, count
+            for hit in range(listed):
+                anchor, at = hits.anchors[hit], hits.places[hit]
+                start = anchors[np.uintp(anchor)] + offset
+                distance = keys[np.uintp(at)] - start
+                steps = distance if lines.dilation == 1 else distance // lines.dilation
+                if steps * lines.dilation == distance:
+                    tap, coarse_row, fine_row = (
+                        first_tap + steps,
+                        coarse.rows[np.uintp(anchor)],
+                        fine.rows[np.uintp(at)],
+                    )
+                    coarse.table[np.uintp(tap * len(coarse.rows) + coarse_row)] = fine_row
+                    fine.table[np.uintp(tap * len(fine.rows) + fine_row)] = coarse_row
+                count = _note(hits, count, anchor, at + 1, keys[np.uintp(at + 1)] <= start + span)
+
+
+@step
+def _unlink(side: Side, first_tap: int, taps: int) -> None:
+    entries = side.table[first_tap * len(side.rows) :]
+    for at in range(taps * len(side.rows)):
+        entries[at] = -1
+
+
+@step
+def _mirror(target: Side, source: Side, tap: int, opposite: int) -> None:
+    count = len(source.rows)
+    copy, entries = target.table[opposite * count :], source.table[tap * count :]
+    for at in range(count):
+        copy[at] = entries[at]
 
 
 @kernel
 def _link(queue: Array, coarse: Side, fine: Side, lines: Lines) -> None:
-    """A tap links each site at most once, so no two tasks write one entry."""
-    count, runs = len(coarse.keys), (len(coarse.keys) + _ANCHORS_PER_TASK - 1) // _ANCHORS_PER_TASK
-    task = take(queue)
-    while task < runs * len(lines.offsets):
-        first = task % runs * _ANCHORS_PER_TASK
-        _link_line(coarse, fine, lines, task // runs, first, min(first + _ANCHORS_PER_TASK, count))
-        task = take(queue)
+    """A task owns a line of taps in both tables. Rows come in any order, so no less could be its own."""
+    hits, line = (
+        _Hits(alike(fine.keys, _BATCH), alike(fine.keys, _BATCH)),
+        len(lines.offsets) - 1 - take(queue),
+    )
+    while line >= 0:  # The last of mirrored lines have the most links.
+        first_tap = line * lines.length
+        taps = min(lines.length, lines.taps - first_tap)
+        _unlink(coarse, first_tap, taps)
+        _unlink(fine, first_tap, taps)
+        _link_line(hits, coarse, fine, lines, first_tap, taps)
+        for tap in range(first_tap, first_tap + taps * lines.mirrored):
+            _mirror(coarse, fine, tap, 2 * lines.taps - tap)
+            _mirror(fine, coarse, tap, 2 * lines.taps - tap)
+        if taps < lines.length:
+            centre = lines.taps * len(fine.rows)
+            for row in range(len(fine.rows)):
+                coarse.table[np.uintp(centre + row)] = fine.table[np.uintp(centre + row)] = row
+        line = len(lines.offsets) - 1 - take(queue)
 
 
 def _sorted_keys(indices: Tensor, batch_size: int, shape: list[int], fields: Fields) -> tuple[Array, Array]:
     """Return the sites' keys in order, and the row of each. A bad site raises."""
     sites = indices if indices.dtype == torch.int32 else indices.clamp(-1, 2**31 - 1).int()
-    keys, rows = np.empty(len(sites), np.int64), np.arange(len(sites), dtype=np.int64)
+    keys, rows = np.empty(len(sites), np.int64), None
     is_valid = pack(keys, flat(sites), fields, np.array([batch_size, *shape], np.int64))
     if is_valid and not is_rising(keys):
-        sort_by(rows, keys)
-        keys = keys[rows]
+        rows = sort_keys(keys)
         is_valid = is_rising(keys)
     if not is_valid:
         check_sites(indices, batch_size, shape)
-    return keys, rows
+    return keys, np.arange(len(keys), dtype=np.int64) if rows is None else rows
 
 
 def _lines(axes: list[Axis], mirrored: bool) -> Lines:
@@ -125,12 +169,8 @@ def _lines(axes: list[Axis], mirrored: bool) -> Lines:
     offsets = [sum(each) - last.padding for each in itertools.product(*moves)]
     taps = len(offsets) * last.kernel_size
     if mirrored:
-        offsets, taps = offsets[: len(offsets) // 2 + 1], taps // 2 + 1
+        offsets, taps = offsets[: len(offsets) // 2 + 1], taps // 2
     return Lines(np.array(offsets, np.int64), last.kernel_size, last.dilation, taps, mirrored)
-
-
-def _no_links(taps: int, rows: int) -> Tensor:
-    return empty((taps, rows), torch.int32).fill_(-1)
 
 
 @backend.kernel("sparse_rulebook")
@@ -160,18 +200,13 @@ def sparse_rulebook(
         out_sites = empty((len(out_keys), indices.shape[1]), torch.int32)
         unpack(flat(out_sites), out_keys, fields)
 
-    mirrored = kind == "submanifold" and taps % 2 == 1
-    sources = _no_links(taps, len(out_keys))
-    targets = sources if mirrored else _no_links(taps, len(in_keys))
+    sources, targets = empty((taps, len(out_keys)), torch.int32), empty((taps, len(in_keys)), torch.int32)
     outputs, inputs = Side(out_keys, out_rows, flat(sources)), Side(in_keys, in_rows, flat(targets))
     coarse, fine = (inputs, outputs) if transposed else (outputs, inputs)
     if max(stride) > 1:
         coarse = coarse._replace(keys=scaled(coarse.keys, fields, np.array([1, *stride], np.int64)))
-    lines = _lines(axes, mirrored)
-    run_tasks(
-        _link, thread_count(len(coarse.keys) * len(lines.offsets) * _WORK_PER_SEARCH), coarse, fine, lines
-    )
-    if mirrored:
-        opposite = torch.arange(taps - 1, -1, -1, device=sources.device)
-        targets = torch.index_select(sources, 0, opposite, out=empty(sources.shape, torch.int32))
+    fine = fine._replace(keys=np.concatenate([fine.keys, _STOPS]))
+    lines = _lines(axes, mirrored=kind == "submanifold" and taps % 2 == 1)
+    threads = thread_count(len(coarse.keys) * len(lines.offsets) * _WORK_PER_SEARCH)
+    run_tasks(_link, min(threads, len(lines.offsets)), coarse, fine, lines)
     return out_sites, sources, targets

@@ -10,29 +10,30 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from mmops._upfirdn import differentiate_with_itself
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._runtime import memory
-from mmops.backends.cpu._runtime.jit import kernel, step
+from mmops.backends.cpu._runtime.jit import Step, kernel, step
 from mmops.backends.cpu._runtime.memory import Array, flat
 from mmops.backends.cpu._runtime.scratch import clear, scratch
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 from mmops.backends.cpu._simd import (
     LANES,
-    Vector,
-    fma,
     interleave,
     load,
     load_first,
     splat,
     store,
     store_first,
+    whole_vectors,
 )
+from mmops.backends.cpu._simd.blocks import add_scaled, over_channels, store_block
+from mmops.backends.cpu._simd.streaming import copy_out, finish_streaming, is_worth_streaming
 
 Pair = Sequence[int]
 
@@ -64,30 +65,11 @@ def upfirdn2d(input: Tensor, filter: Tensor, up: Pair, down: Pair, padding: Pair
     result, pixels = memory.empty((*input.shape[:2], plan.y.result, plan.x.result), input.dtype), flat(input)
     weights = (flat(filter)[plan.taps] * gain).astype(pixels.dtype)
     threads = thread_count(result.numel() * (4 + len(weights) // (len(plan.starts) - 1)))
-    run_tasks(_resample, threads, pixels, weights, flat(result), plan)
+    run_tasks(_resample, threads, pixels, weights, flat(result), plan, is_worth_streaming(result))
     return result
 
 
-def _adjoint(
-    grad_output: Tensor, input: Tensor, filter: Tensor, up: Pair, down: Pair, padding: Pair, gain: float
-) -> tuple[Any, ...]:
-    """Return the arguments with which the op gives its own gradient."""
-    padded = []
-    for xy, axis in enumerate((-1, -2)):
-        before = filter.shape[axis] - 1 - padding[2 * xy]
-        needed = (input.shape[axis] - 1) * up[xy] + filter.shape[axis]
-        padded += [before, needed - before - grad_output.shape[axis] * down[xy]]
-    return grad_output, filter.flip(0, 1), down, up, padded, gain
-
-
-@upfirdn2d.backward(deterministic=True, stand_ins=True)
-def upfirdn2d_backward(*args: Any) -> Tensor:
-    return upfirdn2d(*_adjoint(*args))
-
-
-@upfirdn2d.backward(deterministic=True, stand_ins=True, differentiable=True)
-def upfirdn2d_backward_for_a_penalty(*args: Any) -> Tensor:
-    return torch.ops.mmops.upfirdn2d(*_adjoint(*args), backend.name)
+differentiate_with_itself(upfirdn2d, backend.name)
 
 
 def _describe_axis(
@@ -124,11 +106,13 @@ def _plan(size: Pair, filter_size: Pair, up: Pair, down: Pair, padding: Pair) ->
 
 
 @kernel
-def _resample(queue: Array, input: Array, weights: Array, result: Array, plan: _Plan) -> None:
+def _resample(queue: Array, input: Array, weights: Array, result: Array, plan: _Plan, streams: bool) -> None:
     y, x = plan.y, plan.x
     rows_per_task, row_floats = plan.band * y.phases, plan.run * x.stride
     bands, staged_rows = -(-y.result // rows_per_task), (plan.band - 1) * y.stride + y.span
-    staged, spare = scratch(input, staged_rows * row_floats + LANES), scratch(input, LANES)
+    staged = scratch(input, staged_rows * row_floats + LANES)
+    groups = whole_vectors(-(-x.result // x.phases))
+    sums, line = scratch(input, x.phases * groups), scratch(input, x.phases * groups)
     clear(staged)  # The padding at the sides stays.
     task = take(queue)
     while task < len(input) // (y.length * x.length) * bands:
@@ -140,8 +124,12 @@ def _resample(queue: Array, input: Array, weights: Array, result: Array, plan: _
         for row in range(min(rows_per_task, y.result - band * rows_per_task)):
             target = (plane * y.result + band * rows_per_task + row) * x.result
             origin, phase = row // y.phases * y.stride * row_floats, row % y.phases * x.phases
-            _write_row(result, target, staged, origin, phase, weights, spare, plan)
+            for own in range(x.phases):
+                _filter(groups, (sums, own * groups, staged, origin, phase + own, weights, plan))
+            _interleave_phases(line, sums, groups, x.phases)
+            copy_out(result, target, line if x.phases > 1 else sums, x.result, streams)
         task = take(queue)
+    finish_streaming()
 
 
 @step
@@ -160,34 +148,31 @@ def _stage_row(staged: Array, start: int, input: Array, at: int, plan: _Plan) ->
                 staged[target + column] = input[at + first + column * x.stride]
 
 
-@step
-def _write_row(
-    result: Array, at: int, staged: Array, origin: int, phase: int, weights: Array, spare: Array, plan: _Plan
-) -> None:
-    phases, width = plan.x.phases, plan.x.result
-    for group in range(0, -(-width // phases), LANES):
-        column = group * phases
-        sums = _filtered(staged, origin + group, phase, weights, plan)
-        if phases == 1:
-            store_first(result, at + column, sums, width - column)
-        elif phases == 2:
-            low, high = interleave(sums, _filtered(staged, origin + group, phase + 1, weights, plan))
-            store_first(result, at + column, low, width - column)
-            store_first(result, at + column + LANES, high, width - column - LANES)
-        else:
-            for other in range(phases):
-                store(
-                    spare,
-                    0,
-                    _filtered(staged, origin + group, phase + other, weights, plan) if other else sums,
-                )
-                for lane in range(min(LANES, -((column + other - width) // phases))):
-                    result[at + column + other + lane * phases] = spare[lane]
+@over_channels
+def _filter(load_block: Step, fill_block: Step) -> Step:
+    """Put one phase of a row at `sums[at]`."""
+
+    @step
+    def filter_block(group: int, _: int, args: tuple[Array, int, Array, int, int, Array, _Plan]) -> None:
+        sums, at, staged, origin, phase, weights, plan = args
+        block = fill_block(splat(staged, 0))
+        for tap in range(plan.starts[np.uintp(phase)], plan.starts[np.uintp(phase + 1)]):
+            values = load_block(staged, origin + group + plan.offsets[np.uintp(tap)], LANES)
+            block = add_scaled(block, values, weights[np.uintp(tap)])
+        store_block(sums, at + group, block)
+
+    return filter_block
 
 
 @step
-def _filtered(staged: Array, at: int, phase: int, weights: Array, plan: _Plan) -> Vector:
-    sums = splat(staged, 0)
-    for tap in range(plan.starts[phase], plan.starts[phase + 1]):
-        sums = fma(load(staged, at + plan.offsets[tap]), weights[tap], sums)
-    return sums
+def _interleave_phases(line: Array, sums: Array, groups: int, phases: int) -> None:
+    """Each phase has `groups` floats of `sums`. A single one needs no `line`."""
+    if phases == 2:
+        for group in range(0, groups, LANES):
+            low, high = interleave(load(sums, group), load(sums, groups + group))
+            store(line, 2 * group, low)
+            store(line, 2 * group + LANES, high)
+    elif phases > 2:
+        for phase in range(phases):
+            for group in range(groups):
+                line[np.uintp(group * phases + phase)] = sums[np.uintp(phase * groups + group)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,15 +11,15 @@ import torch
 from torch import Tensor
 
 from mmops.backends.cpu import backend
-from mmops.backends.cpu._points.grouping import members_of, numbered, prefetch_row
+from mmops.backends.cpu._points.grouping import integers, numbered
 from mmops.backends.cpu._runtime.jit import kernel, step
-from mmops.backends.cpu._runtime.memory import WIDE_DTYPES, Array, as_array, empty
-from mmops.backends.cpu._runtime.scratch import clear
-from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
+from mmops.backends.cpu._runtime.memory import WIDE_DTYPES, Array, as_array, empty, flat
+from mmops.backends.cpu._runtime.scratch import alike, clear, indices
+from mmops.backends.cpu._runtime.threads import run_parts, run_tasks, take, thread_count
+from mmops.backends.cpu._simd import prefetch
 
-_POINTS_PER_TASK, _VOXELS_PER_TASK = 4096, 128
+_POINTS_PER_TASK, _BATCH = 4096, 256
 _WORK_PER_POINT = 30
-_POINTS_AHEAD = 16
 
 
 class Grid(NamedTuple):
@@ -52,15 +53,15 @@ def voxelization(
     max_voxels: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, grid = as_array(points), _grid(voxel_size, origin, grid_size)
-    keys, work = np.empty(len(rows), np.int64), len(rows) * _WORK_PER_POINT
-    run_tasks(_find_keys, thread_count(work), keys, rows, grid)
-    groups, sizes, _ = numbered(keys, max_voxels)
-    members, starts = members_of(groups, sizes)
+    keys = integers(len(rows), np.int32 if math.prod(grid_size) < 2**31 else np.int64)
+    work = len(rows) * _WORK_PER_POINT
+    run_parts(_find_keys, thread_count(work), len(rows), keys, rows, grid)
+    groups, firsts = numbered(keys, max_voxels)
 
-    voxels = empty((len(sizes), max_points, rows.shape[1]), points.dtype, kept_from=1 << 20)
-    coors, counts = empty((len(sizes), 3), torch.int32), empty((len(sizes),), torch.int32)
-    results = as_array(voxels), as_array(coors), as_array(counts)
-    run_tasks(_fill, thread_count(work + voxels.numel()), *results, rows, members, starts, grid)
+    voxels = empty((len(firsts), max_points, rows.shape[1]), points.dtype)
+    coors, counts = empty((len(firsts), 3), torch.int32), empty((len(firsts),), torch.int32)
+    arrays = flat(voxels), as_array(coors), flat(counts), rows, groups, firsts
+    run_parts(_fill, thread_count(work + voxels.numel()), len(firsts), *arrays, grid, max_points)
     return voxels, coors, counts
 
 
@@ -70,12 +71,16 @@ def _steps(point: Array, grid: Grid, axis: int) -> np.float32:
 
 
 @step
-def _cell_of(point: Array, grid: Grid) -> tuple[int, int, int]:
+def _cell_of(point: Array, grid: Grid) -> tuple[np.int32, np.int32, np.int32]:
     """Return z, y, x, or three -1s."""
     x, y, z = _steps(point, grid, 0), _steps(point, grid, 1), _steps(point, grid, 2)
     inside = (x >= 0) & (y >= 0) & (z >= 0) & (x < grid.size[0]) & (y < grid.size[1]) & (z < grid.size[2])
     outside = np.float32(-1)
-    return int(z if inside else outside), int(y if inside else outside), int(x if inside else outside)
+    return (
+        np.int32(z if inside else outside),
+        np.int32(y if inside else outside),
+        np.int32(x if inside else outside),
+    )
 
 
 @kernel
@@ -89,38 +94,57 @@ def _find_cells(queue: Array, coors: Array, points: Array, grid: Grid) -> None:
 
 
 @kernel
-def _find_keys(queue: Array, keys: Array, points: Array, grid: Grid) -> None:
+def _find_keys(begin: int, end: int, keys: Array, points: Array, grid: Grid) -> None:
     """Number the cells row by row. A point outside gets a negative key."""
-    start = take(queue) * _POINTS_PER_TASK
-    while start < len(points):
-        numbers, part = keys[start:], points[start : start + _POINTS_PER_TASK]
+    columns, number = alike(points, 3 * _BATCH), keys.dtype.type
+    for start in range(begin, end, _BATCH):
+        numbers, part = keys[start:], points[start : min(start + _BATCH, end)]
+        for at in range(len(part)):  # From columns, the next loop compiles to vectors.
+            columns[at], columns[_BATCH + at], columns[2 * _BATCH + at] = (
+                part[at, 0],
+                part[at, 1],
+                part[at, 2],
+            )
         for at in range(len(part)):
-            z, y, x = _cell_of(part[at], grid)
-            numbers[at] = (z * grid.size[1] + y) * grid.size[0] + x
-        start = take(queue) * _POINTS_PER_TASK
+            z, y, x = _cell_of((columns[at], columns[_BATCH + at], columns[2 * _BATCH + at]), grid)
+            numbers[at] = number((z * grid.size[1] + y) * grid.size[0] + x)
 
 
 @kernel
 def _fill(
-    queue: Array,
+    begin: int,
+    end: int,
     voxels: Array,
     coors: Array,
     counts: Array,
     points: Array,
-    members: Array,
-    starts: Array,
+    groups: Array,
+    firsts: Array,
     grid: Grid,
+    room: int,
 ) -> None:
-    first = take(queue) * _VOXELS_PER_TASK
-    while first < len(voxels):
-        for voxel in range(first, min(first + _VOXELS_PER_TASK, len(voxels))):
-            start = starts[voxel]
-            counts[voxel] = count = min(starts[voxel + 1] - start, voxels.shape[1])
-            coors[voxel, 0], coors[voxel, 1], coors[voxel, 2] = _cell_of(points[members[start]], grid)
-            clear(voxels[voxel])
-            for slot in range(count):
-                prefetch_row(points, members[min(start + slot + _POINTS_AHEAD, len(members) - 1)])
-                source, target = points[members[start + slot]], voxels[voxel, slot]
-                for column in range(len(source)):
-                    target[column] = source[column]
-        first = take(queue) * _VOXELS_PER_TASK
+    """Pick out the points of the voxels `begin` to `end`, and put each straight into its place."""
+    columns, own, places = points.shape[1], indices(_BATCH), indices(_BATCH)
+    clear(voxels[begin * room * columns : end * room * columns])
+    clear(counts[begin:end])
+    for start in range(0, len(groups), _BATCH):
+        count = kept = 0
+        for point in range(start, min(start + _BATCH, len(groups))):
+            own[np.uintp(count)] = point
+            count += int(np.uintp(groups[np.uintp(point)] - begin) < np.uintp(end - begin))
+        for at in range(count):
+            prefetch(counts, groups[np.uintp(own[at])])
+        for at in range(count):
+            voxel = np.uintp(groups[np.uintp(own[at])])
+            slot = counts[voxel]
+            place = (int(voxel) * room + slot) * columns
+            prefetch(voxels, place)
+            own[np.uintp(kept)], places[np.uintp(kept)] = own[at], place
+            counts[voxel], kept = slot + (slot < room), kept + (slot < room)
+        for at in range(kept):
+            source, target = points[np.uintp(own[at])], voxels[np.uintp(places[at]) :]
+            target[0], target[1], target[2] = source[0], source[1], source[2]
+            for column in range(3, columns):
+                target[column] = source[column]
+    for at in range(begin, end):
+        coors[at, 0], coors[at, 1], coors[at, 2] = _cell_of(points[np.uintp(firsts[at])], grid)

@@ -1,7 +1,7 @@
 """Packing the values of deformable attention, one head and 32 channels at a time.
 
 The packed copy is dense, so that it stays in cache, and its maps are padded with zeros, so that no corner of
-a sample needs a test. A pixel of it is two vectors.
+a sample needs a test. A pixel of it is two vectors, or one for a head of up to 16 channels.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from mmops.backends.cpu._runtime.memory import Array, flat
 from mmops.backends.cpu._runtime.threads import thread_count
 from mmops.backends.cpu._simd import LANES, Vector, load_first, prefetch, store_first
 
-PIXEL = 2 * LANES  # The channels of a packed pixel.
+PIXEL = 2 * LANES  # The most channels of a packed pixel.
 _PREFETCH_DISTANCE = 16
 _SPARE_BYTES = 48 << 20
 
@@ -38,6 +38,7 @@ class Attention(NamedTuple):
     channels: int  # Of a head.
     samples: int
     padded_samples: int  # In whole vectors.
+    pixel: int  # The channels of a packed pixel: `LANES` or `PIXEL`.
     packed_size: int
 
 
@@ -60,8 +61,9 @@ def plan(
     by_sample = np.zeros((3, padded), np.int64)
     by_sample[:, :samples] = table[:, :3].T.repeat(points, axis=1)
     tables = table.ravel(), by_sample.ravel(), by_sample[:2].astype(coordinates.dtype).ravel()
-    sizes = images, positions, queries, heads, channels, samples, padded, pixels * PIXEL
-    affordable = max((value.nbytes + _SPARE_BYTES) // (pixels * PIXEL * coordinates.itemsize), 1)
+    pixel = LANES if channels <= LANES else PIXEL
+    sizes = images, positions, queries, heads, channels, samples, padded, pixel, pixels * pixel
+    affordable = max((value.nbytes + _SPARE_BYTES) // (pixels * pixel * coordinates.itemsize), 1)
     threads = min(thread_count(4 * channels * weights.numel() + value.numel()), affordable)
     return threads, Attention(coordinates, flat(weights), *tables, *sizes)
 
@@ -76,7 +78,8 @@ def load_pair(array: Array, at: int, count: int) -> tuple[Vector, Vector]:
 def store_pair(array: Array, at: int, pair: tuple[Vector, Vector], count: int) -> None:
     low, high = pair
     store_first(array, at, low, count)
-    store_first(array, at + LANES, high, count - LANES)
+    if count > LANES:  # A masked store is slow on some processors, even of no lanes.
+        store_first(array, at + LANES, high, count - LANES)
 
 
 @step
@@ -96,11 +99,11 @@ def copy_packed(
         width, height, first_pixel, start = levels[row], levels[row + 1], levels[row + 2], levels[row + 3]
         at = (image * call.positions + start) * stride + channel
         for y in range(height):
-            pixel = (first_pixel + y * (width + 1)) * PIXEL
+            pixel = (first_pixel + y * (width + 1)) * call.pixel
             for _ in range(width):
                 prefetch_pair(value, at + _PREFETCH_DISTANCE * stride)
                 if packs:
-                    store_pair(packed, pixel, load_pair(value, at, count), PIXEL)
+                    store_pair(packed, pixel, load_pair(value, at, count), call.pixel)
                 else:
-                    store_pair(value, at, load_pair(packed, pixel, PIXEL), count)
-                at, pixel = at + stride, pixel + PIXEL
+                    store_pair(value, at, load_pair(packed, pixel, call.pixel), count)
+                at, pixel = at + stride, pixel + call.pixel

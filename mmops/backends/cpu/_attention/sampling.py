@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from mmops.backends.cpu._attention.packing import PIXEL, Attention, load_pair, prefetch_pair
+from mmops.backends.cpu._attention.packing import Attention, load_pair, prefetch_pair
 from mmops.backends.cpu._runtime.jit import step
 from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._simd import (
@@ -30,6 +30,7 @@ from mmops.backends.cpu._simd import (
     where,
 )
 from mmops.backends.cpu._simd.codegen import (
+    INT32,
     Builder,
     Context,
     Lowering,
@@ -39,6 +40,7 @@ from mmops.backends.cpu._simd.codegen import (
     Values,
     constant,
     emit_load,
+    emit_splat,
     emit_store,
 )
 
@@ -64,24 +66,28 @@ def _store_corners(
     by_sample: Type,
     first: Type,
     stride: Type,
+    pixel: Type,
 ) -> Lowering:
     """Store a group's offsets. It is an intrinsic since vectors of integers take no operators."""
 
     def generate(context: Context, builder: Builder, _: Signature, args: Values) -> None:
-        target, start, x, y, near, table, sample, table_stride = args
-        zero, one, pixel = (constant(ir.IntType(64), each) for each in (0, 1, PIXEL))
+        target, start, x, y, near, table, sample, table_stride, channels = args
+        zero, one = (constant(ir.IntType(64), each) for each in (0, 1))
+        narrow = ir.VectorType(INT32, LANES)
+        log_channels = emit_splat(builder, builder.cttz(channels, ir.IntType(1)(1)))
         third_row = builder.add(sample, builder.add(table_stride, table_stride))
         row_stride = builder.add(emit_load(context, builder, by_sample, table, sample), one)
         origin = emit_load(context, builder, by_sample, table, third_row)
-        within = builder.add(
-            builder.mul(builder.fptosi(y, one.type), row_stride), builder.fptosi(x, one.type)
-        )
+        # Before AVX-512, vectors convert and multiply only from 32 bits, which is enough for a side.
+        factors = builder.fptosi(x, narrow), builder.fptosi(y, narrow), builder.trunc(row_stride, narrow)
+        column, row, row_stride = (builder.sext(each, one.type) for each in factors)
+        within = builder.add(builder.mul(row, row_stride), column)
         upper = builder.add(origin, within)
         for shift, corner in ((0, upper), (LANES, builder.add(upper, row_stride))):
-            offsets = builder.select(near, builder.mul(corner, pixel), zero)
+            offsets = builder.select(near, builder.shl(corner, log_channels), zero)
             emit_store(context, builder, corners, target, builder.add(start, start.type(shift)), offsets)
 
-    return types.none(corners, types.intp, left, top, is_near, by_sample, types.intp, types.intp), generate
+    return types.none(corners, types.intp, left, top, is_near, by_sample, *[types.intp] * 3), generate
 
 
 @step
@@ -95,7 +101,8 @@ def locate(call: Attention, corners: Array, group: int, row: int, first: int) ->
     is_near = (x >= -1) & (x < width) & (y >= -1) & (y < height)
     x, y = where(is_near, x, 0), where(is_near, y, 0)
     left, top = floor(x), floor(y)
-    _store_corners(corners, 2 * LANES * group, left, top, is_near, call.by_sample, first, call.padded_samples)
+    table, stride = call.by_sample, call.padded_samples
+    _store_corners(corners, 2 * LANES * group, left, top, is_near, table, first, stride, call.pixel)
     nan_unless_finite = (u - u) + (v - v)
     return Samples(x - left, y - top, is_near, load_first(call.weights, at, count) + nan_unless_finite)
 
@@ -122,6 +129,9 @@ def prefetch_next_block(
     row += BLOCK * call.heads
     prefetch_pair(locations, 2 * row * call.samples)
     prefetch(weights, row * call.samples)
+    if call.samples % LANES:  # The row's vectors then reach into one more cache line.
+        prefetch(locations, 2 * (row * call.samples + LANES))
+        prefetch(weights, row * call.samples + LANES)
     prefetch_pair(rows, row * call.channels + channel)
 
 

@@ -19,21 +19,22 @@ from typing import NamedTuple
 import numpy as np
 
 from mmops.backends.cpu._boxes.spatial_order import BUCKETS, HILBERT_CURVE, Buffers, sort_spatially
-from mmops.backends.cpu._boxes.upright import BOX_FIELDS
+from mmops.backends.cpu._boxes.upright import BOX_FIELDS, Box, read_box
 from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._runtime.scratch import indices
 from mmops.backends.cpu._runtime.threads import run_parts, run_tasks, take, thread_count
-from mmops.backends.cpu._simd import LANES, append_lanes, load
+from mmops.backends.cpu._simd import LANES, Mask, append_lanes, load
 
 # A node is six vectors over its children: the least x1, y1 and area below each, then the most x2, y2, area.
 _NODE, _MOST = 6 * LANES, 3 * LANES
 _FLOATS_PER_BOX = 2  # Enough for the nodes of any group of 48 boxes or more.
 _AREA = BOX_FIELDS - 1
 # The tests use a threshold this much lower, which covers the rounding of an IoU.
-_SLACK = 1 - 1e-4
+SLACK = 1 - 1e-4
 # An area or a threshold below this is rounded too coarsely for that.
 TINY = 1e-30
+_CHILD = 0xFFFFFFFF  # The bits of a pair that number a node or leaf. Those above number the box.
 _WORK_PER_CORE = 100
 _NO_SLOTS = np.zeros(0, np.int64)
 
@@ -77,7 +78,7 @@ def build_forest(shapes: Shapes, members: Array, starts: Array, fewest: float, t
     if count < fewest or (len(starts) > 2 and (starts[1:] - starts[:-1]).max() < fewest):
         return Forest(boxes[:0], _NO_SLOTS, boxes[:0], count + 1, 0.0)
     slots, nodes = np.empty(count, np.int64), np.empty(_FLOATS_PER_BOX * count, boxes.dtype)
-    forest = Forest(cores_of(shapes, members), slots, nodes, int(fewest), shapes.threshold * _SLACK)
+    forest = Forest(cores_of(shapes, members), slots, nodes, int(fewest), shapes.threshold * SLACK)
     run_tasks(_build, threads, forest, starts, HILBERT_CURVE)
     return forest
 
@@ -126,58 +127,92 @@ def find_leaves(found: Array, tree: Tree, number: int, only_later: bool) -> tupl
 
     With `only_later`, boxes of lower numbers may be left out.
     """
-    cores, _, nodes, leaves, first_leaf, threshold = tree
-    if len(nodes) == 0:
-        return number // LANES if only_later else 0, leaves
-    at = BOX_FIELDS * number
-    x1, y1, x2, y2, area = cores[at], cores[at + 1], cores[at + 2], cores[at + 3], cores[at + _AREA]
-    least_area, most_area = area * threshold, area * (1 / threshold)
+    if len(tree.nodes) == 0:
+        return number // LANES if only_later else 0, tree.leaves
+    core, first_leaf = _core_of(tree, number), tree.first_leaf
     # Breadth first, with `found` as the queue. Its entries count from the first leaf, so nodes are negative.
     found[0], done, end = -first_leaf, 0, 1
     while done < end and found[np.uintp(done)] < 0:
         node, done = found[np.uintp(done)] + first_leaf, done + 1
-        low, high = node * _NODE, node * _NODE + _MOST
-        touch = (load(nodes, low) <= x2) & (load(nodes, low + LANES) <= y2)
-        touch &= (load(nodes, high) >= x1) & (load(nodes, high + LANES) >= y1)
-        alike = (load(nodes, low + 2 * LANES) <= most_area) & (load(nodes, high + 2 * LANES) >= least_area)
-        end = append_lanes(found, end, touch & alike, LANES * node + 1 - first_leaf)
+        end = append_lanes(found, end, _children_met(tree, node, core), LANES * node + 1 - first_leaf)
     return done, end
+
+
+@step
+def find_pairs(found: Array, tree: Tree, count: int) -> tuple[int, int]:
+    """Do what `find_leaves` does with `only_later`, for several boxes. No search then waits for another.
+
+    `found` is `count` times `found_size` long, and begins with `count` numbers. The range that comes back
+    has a pair for `split_pair` for each box and leaf, with the boxes in the same order.
+    """
+    done, end = 0, count
+    for at in range(count):
+        found[at] <<= 32
+    if len(tree.nodes) == 0:
+        for at in range(count):
+            for leaf in range((found[at] >> 32) // LANES, tree.leaves):
+                found[np.uintp(end)], end = found[at] + tree.first_leaf + leaf, end + 1
+        return count, end
+    while done < end and found[np.uintp(done)] & _CHILD < tree.first_leaf:
+        pair, done = found[np.uintp(done)], done + 1
+        met = _children_met(tree, pair & _CHILD, _core_of(tree, pair >> 32))
+        end = append_lanes(found, end, met, pair + (LANES - 1) * (pair & _CHILD) + 1)
+    return done, end
+
+
+@step
+def split_pair(tree: Tree, pair: int) -> tuple[int, int]:
+    """Return the box's number and the leaf."""
+    return pair >> 32, (pair & _CHILD) - tree.first_leaf
+
+
+@step
+def _core_of(tree: Tree, number: int) -> Box:
+    cores, at = tree.cores, BOX_FIELDS * number
+    x1, y1, x2 = cores[np.uintp(at)], cores[np.uintp(at + 1)], cores[np.uintp(at + 2)]
+    return Box(x1, y1, x2, cores[np.uintp(at + 3)], cores[np.uintp(at + _AREA)])
+
+
+@step
+def _children_met(tree: Tree, node: int, core: Box) -> Mask:
+    nodes, low, high = tree.nodes, node * _NODE, node * _NODE + _MOST
+    touch = (load(nodes, low) <= core.x2) & (load(nodes, low + LANES) <= core.y2)
+    touch &= (load(nodes, high) >= core.x1) & (load(nodes, high + LANES) >= core.y1)
+    least_area, most_area = core.area * tree.threshold, core.area * (1 / tree.threshold)
+    return touch & (load(nodes, low + 2 * LANES) <= most_area) & (load(nodes, high + 2 * LANES) >= least_area)
 
 
 @kernel
 def _fill_cores(begin: int, end: int, cores: Array, shapes: Shapes, members: Array) -> None:
-    boxes, areas, offset, threshold = shapes
-    usual_share = _SLACK * min(threshold / (1 + threshold), 0.5)  # Of a side, taken off at either end.
+    (boxes, areas, offset, threshold), real = shapes, cores.dtype.type
+    usual_share = SLACK * min(threshold / (1 + threshold), 0.5)  # Of a side, taken off at either end.
     for member in range(begin, end):
-        box, at = members[member], BOX_FIELDS * member
-        x1, y1, x2, y2 = boxes[4 * box], boxes[4 * box + 1], boxes[4 * box + 2], boxes[4 * box + 3]
-        width, height = x2 - x1 + boxes.dtype.type(offset), y2 - y1 + boxes.dtype.type(offset)
+        box = members[np.uintp(member)]
+        x1, y1, x2, y2, _ = read_box(boxes, box, real(offset))
+        width, height = x2 - x1 + real(offset), y2 - y1 + real(offset)
         area = areas[box] if len(areas) else width * height
         share = usual_share * area / (width * height) if len(areas) else usual_share
         share = (share if area > TINY else 0.0) if (width > 0) & (area > 0) & (area < math.inf) else math.nan
         dx, dy = share * width - 1e-6 * offset, share * height - 1e-6 * offset
-        cores[at], cores[at + 1], cores[at + 2], cores[at + 3] = (
-            x1 + dx,
-            y1 + dy,
-            x2 + (offset - dx),
-            y2 + (offset - dy),
-        )
-        cores[at + _AREA] = area
+        right, bottom = x2 + (offset - dx), y2 + (offset - dy)
+        core = Box(real(x1 + dx), real(y1 + dy), real(right), real(bottom), real(area))
+        for field in range(BOX_FIELDS):
+            cores[np.uintp(BOX_FIELDS * member + field)] = core[field]
 
 
 @step
 def _fill_nodes(tree: Tree, order: Array) -> None:
     """`order` has the box in each slot, up to the first that can overlap nothing."""
-    cores, nodes = tree.cores, tree.nodes
+    nodes = tree.nodes
     infinity = nodes.dtype.type(math.inf)
     for child in range(len(nodes) // _NODE * LANES, 0, -1):
         x1 = y1 = least = infinity
         x2 = y2 = most = -infinity
         leaf = child - tree.first_leaf
         for slot in range(max(leaf * LANES, 0), min((leaf + 1) * LANES, len(order))):
-            at = BOX_FIELDS * order[slot]
-            x1, y1, least = min(x1, cores[at]), min(y1, cores[at + 1]), min(least, cores[at + _AREA])
-            x2, y2, most = max(x2, cores[at + 2]), max(y2, cores[at + 3]), max(most, cores[at + _AREA])
+            core = _core_of(tree, order[np.uintp(slot)])
+            x1, y1, least = min(x1, core.x1), min(y1, core.y1), min(least, core.area)
+            x2, y2, most = max(x2, core.x2), max(y2, core.y2), max(most, core.area)
         for at in range(child * _NODE, min(child * _NODE + LANES, len(nodes))):
             x1, y1, least = min(x1, nodes[at]), min(y1, nodes[at + LANES]), min(least, nodes[at + 2 * LANES])
             at += _MOST
@@ -196,11 +231,11 @@ def _build(queue: Array, forest: Forest, starts: Array, curve: Array) -> None:
             tree, order, front, back = tree_of(forest, first, count), indices(count), 0, count
             for number in range(count):
                 can_overlap = not math.isnan(tree.cores[BOX_FIELDS * number])
-                order[front if can_overlap else back - 1] = number
+                order[np.uintp(front if can_overlap else back - 1)] = number
                 front, back = front + can_overlap, back - (not can_overlap)
             buffers = Buffers(indices(count), indices(count), indices(count), indices(BUCKETS))
             sort_spatially(order[:front], tree.cores, curve, buffers)
             for slot in range(count):
-                tree.slots[order[slot]] = slot
+                tree.slots[np.uintp(order[slot])] = slot
             _fill_nodes(tree, order[:front])
         task = take(queue)

@@ -13,9 +13,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy import uintp
 
 from mmops.backends.cpu._boxes import sorting
 from mmops.backends.cpu._boxes.bvh import Forest, Shapes, build_forest, cores_of
+from mmops.backends.cpu._boxes.upright import BOX_FIELDS
+from mmops.backends.cpu._runtime.jit import kernel
 from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._runtime.threads import thread_count
 
@@ -71,29 +74,38 @@ def suppress(nms: Suppression, order: Array, labels: Array | None) -> Array:
     if labels is None and len(order) < 2 * nms.fewest_per_strip:
         return order.compress(_decide_serially(nms, order) == KEPT)
     members, starts = sorting.by_class(order, labels)
-    threads, by_box = (
-        thread_count(nms.work_per_box * len(order)),
-        np.zeros(len(nms.shapes.boxes) // 4, np.int8),
-    )
+    threads = thread_count(nms.work_per_box * len(order))
+    by_box = np.zeros(len(nms.shapes.boxes) // 4, np.int8)
     count = min(threads, len(order) // nms.fewest_per_strip) if len(starts) == 2 else 1
     if count > 1 and (strips := _cut_into_strips(nms, order, count)):
-        np.maximum.at(by_box, strips.members, _decide(nms, *strips, threads))
-        deferred = order.compress(by_box.take(order) == DEFERRED)
-        by_box[deferred] = _decide_serially(nms, deferred)
+        members = _with_fate(DEFERRED, order, by_box, strips.members, _decide(nms, *strips, threads))
+        by_box[members], fates = KEPT, _decide_serially(nms, members)
     else:
-        by_box[members] = _decide(nms, members, starts, np.zeros(len(order), np.int8), threads)
-    return order.compress(by_box.take(order) == KEPT)
+        fates = _decide(nms, members, starts, np.zeros(len(order), np.int8), threads)
+    return _with_fate(KEPT, order, by_box, members, fates)
+
+
+def _with_fate(fate: int, order: Array, by_box: Array, members: Array, fates: Array) -> Array:
+    """Enter the members' fates in `by_box`, and return those boxes of `order` that then have this one."""
+    chosen = np.empty_like(order)
+    return chosen[: _choose(chosen, fate, order, by_box, members, fates)]
+
+
+@kernel
+def _choose(chosen: Array, fate: int, order: Array, by_box: Array, members: Array, fates: Array) -> int:
+    count = 0
+    for at in range(len(members)):
+        by_box[uintp(members[at])] = max(by_box[uintp(members[at])], fates[at])
+    for at in range(len(order)):
+        chosen[uintp(count)] = order[at]
+        count += by_box[uintp(order[at])] == fate
+    return count
 
 
 def _decide(nms: Suppression, members: Array, starts: Array, fates: Array, threads: int) -> Array:
     threads = min(threads, len(starts) - 1)
-    nms.run(
-        fates,
-        members,
-        starts,
-        build_forest(nms.shapes, members, starts, nms.fewest_for_tree, threads),
-        threads,
-    )
+    forest = build_forest(nms.shapes, members, starts, nms.fewest_for_tree, threads)
+    nms.run(fates, members, starts, forest, threads)
     return fates
 
 
@@ -113,20 +125,39 @@ def _cut_into_strips(nms: Suppression, order: Array, count: int) -> _Strips | No
     # Among 2 sqrt(n) boxes there are twice as many overlapping pairs as the average box is in among all.
     if np.count_nonzero(_decide_serially(nms, order[::stride].copy())) > 2 * _MOST_OVERLAPS:
         return None
-    cores = cores_of(nms.shapes, order).reshape(len(order), -1)
+    cores = cores_of(nms.shapes, order)
+    sample = cores.reshape(len(order), -1)[::stride]
     with np.errstate(all="ignore"):
-        centres = np.sort(cores[::stride, :2] + cores[::stride, 2:4], 0) / 2
+        centres = np.sort(sample[:, :2] + sample[:, 2:4], 0) / 2
         spread_x, spread_y = centres[3 * len(centres) // 4] - centres[len(centres) // 4]
     xy = int(spread_y > spread_x)
-    low, high = cores[:, xy].copy(), cores[:, xy + 2].copy()
-    first, last = np.zeros(
-        (2, len(order)), np.int16
-    )  # The strips that each box reaches. NaN stays in strip 0.
-    for cut in centres[np.arange(1, count) * len(centres) // count, xy]:
-        first += low > cut
-        last += high > cut
-    if (last - first).sum() > _MOST_REPEATED * len(order):
-        return None
-    strips = [np.flatnonzero((first <= strip) & (strip <= last)) for strip in range(count)]
-    ranks, starts = np.concatenate(strips), np.cumsum([0, *map(len, strips)], dtype=np.int64)
-    return _Strips(order.take(ranks), starts, (first < last).take(ranks) * np.int8(DEFERRED))
+    cuts = [centres[strip * len(centres) // count, xy] for strip in range(1, count)]
+    bounds = np.array([-math.inf, *cuts, math.inf], cores.dtype)
+    most = int((1 + _MOST_REPEATED) * len(order))
+    members, fates = np.empty(most + len(order), np.int64), np.empty(most + len(order), np.int8)
+    starts = np.zeros(count + 1, np.int64)
+    total = _deal(members, starts, fates, order, cores[xy:], bounds, most)
+    return _Strips(members[:total], starts, fates[:total]) if total <= most else None
+
+
+@kernel
+def _deal(
+    members: Array, starts: Array, fates: Array, order: Array, cores: Array, bounds: Array, most: int
+) -> int:
+    """List the boxes that reach each strip, and count them, until they are more than `most`."""
+    total = 0
+    for strip in range(len(bounds) - 1):
+        begin, end = bounds[strip], bounds[strip + 1]
+        for at in range(len(order) if total <= most else 0):
+            low, high = cores[uintp(BOX_FIELDS * at)], cores[uintp(BOX_FIELDS * at + 2)]
+            members[uintp(total)], fates[uintp(total)] = order[at], DEFERRED * ((low <= begin) | (high > end))
+            total += ((high > begin) | (strip == 0)) & (not low > end)  # NaN stays in strip 0.
+        starts[strip + 1] = total
+    return total
+
+
+def compile_strips() -> None:
+    """For `mmops warm`, whose calls have one thread and so cut no strips."""
+    none = np.zeros(0, np.int64)
+    for real in (np.float32, np.float64):
+        _deal(none, none, none.astype(np.int8), none, none.astype(real), none.astype(real), 0)

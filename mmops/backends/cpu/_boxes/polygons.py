@@ -10,7 +10,7 @@ import numpy as np
 from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
-from mmops.backends.cpu._simd import Vector
+from mmops.backends.cpu._simd import LANES, Vector, lane_bits, load_first, lowest_bit
 
 FIELDS = 9
 EPSILON = float(np.finfo(np.float64).eps)
@@ -74,6 +74,25 @@ def rectangle_of(shapes: Array, box: int) -> Rectangle:
     return Rectangle(
         shapes[at], shapes[at + 1], shapes[at + 2], shapes[at + 3], shapes[at + 4], shapes[at + 5]
     )
+
+
+@step
+def queue_touching(
+    pairs: Array, count: int, row: int, box: Bounds, bounds: Array, left: int, right: int
+) -> int:
+    """Append the pairs of a row with those columns whose bounds touch `box`, and return the new count."""
+    columns = len(bounds) // 4
+    for start in range(left, right, LANES):
+        lanes = min(right - start, LANES)
+        x1, y1 = load_first(bounds, start, lanes), load_first(bounds, columns + start, lanes)
+        x2 = load_first(bounds, 2 * columns + start, lanes)
+        y2 = load_first(bounds, 3 * columns + start, lanes)
+        touching = lane_bits((x1 <= box.x2) & (y1 <= box.y2) & (x2 >= box.x1) & (y2 >= box.y1))
+        touching &= (1 << lanes) - 1
+        while touching:
+            pairs[2 * count], pairs[2 * count + 1] = row, start + lowest_bit(touching)
+            count, touching = count + 1, touching & (touching - 1)
+    return count
 
 
 @kernel

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from numpy import uintp
+
 from mmops.backends.cpu._runtime.jit import step
 from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._simd import LANES, Real, Vector, load, maximum, minimum
@@ -34,21 +36,21 @@ def make_box(x1: Real | Vector, y1: Real | Vector, x2: Real | Vector, y2: Real |
 @step
 def read_box(boxes: Array, row: int, offset: Real) -> Box:
     """Read one of flat rows of x1, y1, x2, y2."""
-    return make_box(boxes[4 * row], boxes[4 * row + 1], boxes[4 * row + 2], boxes[4 * row + 3], offset)
+    x1, y1 = boxes[uintp(4 * row)], boxes[uintp(4 * row + 1)]
+    return make_box(x1, y1, boxes[uintp(4 * row + 2)], boxes[uintp(4 * row + 3)], offset)
 
 
 @step
 def pack_box(table: Array, slot: int, box: Box) -> None:
     for field in range(BOX_FIELDS):
-        table[(slot & -LANES) * BOX_FIELDS + field * LANES + (slot & (LANES - 1))] = box[field]
+        table[uintp((slot & -LANES) * BOX_FIELDS + field * LANES + (slot & (LANES - 1)))] = box[field]
 
 
 @step
 def packed_box(table: Array, slot: int) -> Box:
-    at = (slot & -LANES) * BOX_FIELDS + (slot & (LANES - 1))
-    return Box(
-        table[at], table[at + LANES], table[at + 2 * LANES], table[at + 3 * LANES], table[at + 4 * LANES]
-    )
+    at = uintp((slot & -LANES) * BOX_FIELDS + (slot & (LANES - 1)))
+    x1, y1, x2 = table[at], table[at + uintp(LANES)], table[at + uintp(2 * LANES)]
+    return Box(x1, y1, x2, table[at + uintp(3 * LANES)], table[at + uintp(4 * LANES)])
 
 
 @step

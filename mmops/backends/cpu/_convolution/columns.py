@@ -19,14 +19,16 @@ from torch import Tensor
 from mmops.backends.cpu._runtime.jit import step
 from mmops.backends.cpu._runtime.memory import Array, flat, summed_dtype
 from mmops.backends.cpu._runtime.threads import thread_count
-from mmops.backends.cpu._simd import LANES, Vector, fma, load, load_first, store
+from mmops.backends.cpu._simd import LANES, Vector, fma, load, load_first, prefetch, store
 from mmops.backends.cpu._simd.channels_last import as_channels_last
 from mmops.backends.cpu._simd.feature_maps import Range, is_channels_last
+from mmops.backends.cpu._simd.matmul import VECTORS
 from mmops.backends.cpu._simd.matrix import Matrix
 from mmops.backends.cpu._simd.transpose import transpose_square
 
-# Output positions in a tile.
-TILE = 64
+# Output positions in a tile: one block of the product, or an odd number of narrow ones, which spreads a
+# block's rows over all sets of the cache.
+TILE = LANES * (VECTORS if VECTORS > 1 else 7)
 # The planes of `Samples.weights`. Planes 0 to 3 have the four corners' bilinear weights times the mask.
 FRACTION_Y, FRACTION_X, MASK, PLANES = 4, 5, 6, 7
 _ALL_CORNERS = 0b1111
@@ -184,9 +186,11 @@ def gather_columns(
     corners, weights = samples
     for channel in range(channels.first, channels.end, LANES):
         at, lanes = channel_at(s, image, channel), min(channels.end - channel, LANES)
+        next_channels = channel_at(s, image, channel + LANES)
         for tap in range(s.taps):
             for n in range(count):
                 corner, entry = corners[np.uintp(tap * TILE + n)], tap * PLANES * TILE + n
+                prefetch(input, next_channels + (corner >> 4) * s.interleaved)
                 store(buffer, n * LANES, _interpolate(input, at, s, lanes, corner, weights, entry))
             row = ((channel - channels.first) * s.taps + tap) * TILE
             for n in range(0, count, LANES):

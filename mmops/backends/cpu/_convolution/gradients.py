@@ -44,6 +44,7 @@ from mmops.backends.cpu._simd import (
     store,
     whole_vectors,
 )
+from mmops.backends.cpu._simd.channels_last import as_channels_last
 from mmops.backends.cpu._simd.feature_maps import (
     FeatureMaps,
     feature_maps,
@@ -52,7 +53,7 @@ from mmops.backends.cpu._simd.feature_maps import (
     swap_axes,
     write_rows,
 )
-from mmops.backends.cpu._simd.matmul import add_product
+from mmops.backends.cpu._simd.matmul import add_product, add_product_by_rows
 from mmops.backends.cpu._simd.matrix import Matrix
 from mmops.backends.cpu._simd.transpose import transpose_square
 
@@ -73,7 +74,7 @@ def gradients(
     call = Convolution(input, offset, mask, weight, *options)
     grad_input = grad_offset = grad_mask = None
     if any(needs_grad[:3]):
-        grad_input, by_sample = _input_and_sample_gradients(call, grad_output, input)
+        grad_input, by_sample = _input_and_sample_gradients(call, grad_output, input, weight)
         grad_offset = by_sample[:, :, :2].reshape(offset.shape).to(offset.dtype)
         grad_mask = None if mask is None else by_sample[:, :, 2].to(mask.dtype)
     grad_weight = _weight_gradient(call, grad_output, weight) if needs_grad[3] else None
@@ -81,7 +82,7 @@ def gradients(
 
 
 def _input_and_sample_gradients(
-    call: Convolution, grad_output: Tensor, input: Tensor
+    call: Convolution, grad_output: Tensor, input: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the input's gradient, and (N, deform_groups * taps, 3, h, w) by y, by x and by the mask."""
     s = call.sizes
@@ -93,7 +94,8 @@ def _input_and_sample_gradients(
     parts = memory.empty(shape, call.dtype)
     grads = feature_maps(grad_input), flat(parts), swap_axes(feature_maps(grad_output))
     threads = min(call.threads, s.images * slices)
-    run_tasks(_scatter_columns, threads, *grads, *call.inputs, call.weight, s, length, slices)
+    by_row = as_channels_last(weight.to(call.dtype).contiguous().view(s.groups, s.group_out, -1, 1))
+    run_tasks(_scatter_columns, threads, *grads, *call.inputs, by_row, s, length, slices)
     return grad_input, parts.sum(0) if len(parts) > 1 else parts[0]
 
 
@@ -189,6 +191,7 @@ def _scatter_columns(
 
     A task is one slice of one image. `grad_output` has its axes swapped, and `grad_samples` is
     (slices of a deform group, N * deform_groups * taps, 3, h * w).
+    `weight` is (C * taps, outputs of a group).
     """
     area, outputs, filter_size = s.height * s.width, s.groups * s.group_out, s.group_in * s.taps
     samples = Samples(indices(s.taps * TILE), scratch(weight, s.taps * PLANES * TILE))
@@ -213,9 +216,9 @@ def _scatter_columns(
             for group in range(first_group, end_group):
                 rows = rows_in_group(s, group, channels)
                 block = Matrix(columns, rows.in_block * TILE, TILE)
-                filters = Matrix(weight, group * s.group_out * filter_size + rows.in_filter, 1)  # Transposed.
+                filters = Matrix(weight, (group * filter_size + rows.in_filter) * s.group_out, s.group_out)
                 of_group = Matrix(upstream, (group - first_group) * s.group_out * TILE, TILE)
-                add_product(block, filters, filter_size, of_group, rows.total, count, s.group_out)
+                add_product_by_rows(block, filters, of_group, rows.total, count, s.group_out)
             for tap in range(s.taps):
                 for channel in range(0, stride, LANES):
                     for n in range(0, count, LANES):
@@ -265,5 +268,5 @@ def _sum_weight_gradient(
                 target = Matrix(sums, (first_row + rows.in_block) * width, width)
                 block = Matrix(columns, rows.in_block * TILE, TILE)
                 of_group = Matrix(upstream, (group - first_group) * s.group_out, stride)
-                add_product(target, block, 1, of_group, rows.total, s.group_out, count)
+                add_product(target, block, of_group, rows.total, s.group_out, count)
         task = take(queue)

@@ -42,6 +42,12 @@ def largest_of(clouds: Clouds) -> int:
 
 
 @step
+def within(index: int, points: int) -> int:
+    """Keep an index inside its cloud. The op has checked it, but it may have changed since."""
+    return int(min(np.uintp(index), np.uintp(points - 1)))
+
+
+@step
 def point_at(clouds: Clouds, at: int) -> Point:
     total = len(clouds.xyz) // 3
     return clouds.xyz[at], clouds.xyz[total + at], clouds.xyz[2 * total + at]

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import numpy as np
+import torch
+from numpy.typing import DTypeLike
 
 from mmops.backends.cpu._runtime.jit import kernel, step
-from mmops.backends.cpu._runtime.memory import Array
-from mmops.backends.cpu._runtime.scratch import alike, clear
+from mmops.backends.cpu._runtime.memory import Array, empty, flat
+from mmops.backends.cpu._runtime.pages import SMALLEST
+from mmops.backends.cpu._runtime.scratch import clear, indices
 from mmops.backends.cpu._simd import prefetch
 
 MAX, MEAN, SUM = range(3)
@@ -16,15 +19,18 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 _KEYS_AHEAD, _ROWS_AHEAD = 32, 8
 _FLOATS_PER_LINE = 16
+# Keys whose entries are fetched together, before any is looked up.
+KEYS_PER_BATCH = 64
+_ROOMY_SLOTS = 1 << 19
 
 
 @step
 def table_size(groups: int) -> int:
-    """Return a power of two that so many groups fill at most a third of."""
-    size = 2
-    while size < 3 * groups:
-        size *= 2
-    return size
+    """Return the length of a table of pairs. The groups fill at most a third, or half of a large one."""
+    slots = 2
+    while slots < (3 if slots < _ROOMY_SLOTS else 2) * groups:
+        slots *= 2
+    return 2 * slots
 
 
 @step
@@ -35,45 +41,43 @@ def _hash(key: int) -> int:
 
 
 @step
-def number_keys(groups: Array, counts: Array, distinct: Array, table: Array, keys: Array, limit: int) -> int:
+def number_keys(groups: Array, firsts: Array, table: Array, slots: Array, keys: Array, limit: int) -> int:
     """Number the first `limit` distinct keys as they appear, and return how many there are.
 
-    `groups` gets each key's number, or -1 for a negative key or one past the limit. `distinct` and `counts`
-    get each number's key and how often it occurs.
+    `groups` gets each key's number, or -1 for a negative key or one past the limit. `firsts` gets where each
+    number first occurs, and needs room for one more. `table` has the keys' dtype, and `slots` holds a batch.
     """
-    mask, found = table_size(min(len(keys), limit)) - 1, 0
-    clear(table[: mask + 1])  # An entry is a number plus one.
-    last = len(keys) - 1
-    for at in range(len(keys)):
-        prefetch(table, _hash(keys[np.uintp(min(at + _KEYS_AHEAD, last))]) & mask)
-        # The entry that was fetched half as far ahead has arrived, and names what to fetch next.
-        likely = table[np.uintp(_hash(keys[np.uintp(min(at + _KEYS_AHEAD // 2, last))]) & mask)] - 1
-        prefetch(distinct, likely)
-        prefetch(counts, likely)
-        key, group = keys[at], -1
-        if key >= 0 and limit > 0:
+    size, found = table_size(min(len(keys), limit)), 0
+    clear(table[:size])  # An entry is a key and its number, each plus one.
+    for start in range(0, len(keys), KEYS_PER_BATCH):
+        batch = keys[start : start + KEYS_PER_BATCH]
+        for at in range(len(batch)):
+            slots[at] = _hash(batch[at]) & size - 2
+            prefetch(table, slots[at])
+        for at in range(len(batch)):
             # Whether a key is new can't be predicted, so only a collision takes a branch.
-            slot = _hash(key) & mask
-            group = table[np.uintp(slot)] - 1
-            while min(group + 1, int(distinct[np.uintp(max(group, 0))] != key)):
-                slot = (slot + 1) & mask
-                group = table[np.uintp(slot)] - 1
-            is_new = int(group < 0)
-            if found + is_new <= limit:
-                group += is_new * (found + 1)
-                table[np.uintp(slot)], distinct[np.uintp(group)] = group + 1, key
-                counts[np.uintp(group)] = counts[np.uintp(group)] * (1 - is_new) + 1
-                found += is_new
-        groups[at] = group
+            key, slot = max(batch[at] + 1, 0), slots[at]
+            while min(int(table[np.uintp(slot)]), table[np.uintp(slot)] ^ key):
+                slot = slot + 2 & size - 2
+            held, number = table[np.uintp(slot)], table[np.uintp(slot + 1)]
+            if_new = (held - 1 & -key & found - limit) >> 63  # All bits are set, or none.
+            firsts[np.uintp(found)] = start + at
+            found -= if_new
+            number |= found & if_new
+            table[np.uintp(slot)], table[np.uintp(slot + 1)] = held | key & if_new, number
+            groups[np.uintp(start + at)] = number - 1
     return found
 
 
 @step
-def list_members(members: Array, starts: Array, groups: Array, counts: Array) -> None:
+def list_members(members: Array, starts: Array, groups: Array) -> None:
     """Sort the positions in `groups` stably, so that group g has `members[starts[g] : starts[g + 1]]`."""
+    clear(starts)
+    for at in range(len(groups)):
+        starts[np.uintp(groups[at] + 1)] += 1
     starts[0] = total = 0
-    for group in range(len(counts)):
-        starts[group + 1], total = total, total + counts[group]
+    for at in range(1, len(starts)):
+        starts[at], total = total, total + starts[at]
     for at in range(len(groups)):
         prefetch(starts, groups[np.uintp(min(at + _KEYS_AHEAD, len(groups) - 1))] + 1)
         if groups[at] >= 0:
@@ -83,31 +87,33 @@ def list_members(members: Array, starts: Array, groups: Array, counts: Array) ->
 
 
 @kernel
-def _number_keys(groups: Array, counts: Array, distinct: Array, keys: Array) -> int:
-    return number_keys(groups, counts, distinct, alike(groups, table_size(len(counts))), keys, len(counts))
+def _number_keys(groups: Array, firsts: Array, table: Array, keys: Array, limit: int) -> int:
+    return number_keys(groups, firsts, table, indices(KEYS_PER_BATCH), keys, limit)
 
 
 @kernel
-def _list_members(members: Array, starts: Array, groups: Array, counts: Array) -> None:
-    list_members(members, starts, groups, counts)
+def _list_members(members: Array, starts: Array, groups: Array) -> None:
+    list_members(members, starts, groups)
 
 
-def numbered(keys: Array, limit: int) -> tuple[Array, Array, Array]:
-    """Return the `groups`, `counts` and `distinct` of `number_keys`."""
-    most = min(len(keys), limit)
-    groups, counts, distinct = (
-        np.empty(len(keys), np.int32),
-        np.empty(most, np.int32),
-        np.empty(most, np.int64),
-    )
-    found = _number_keys(groups, counts, distinct, keys)
-    return groups, counts[:found], distinct[:found]
+def integers(count: int, dtype: DTypeLike) -> Array:
+    """Allocate an array. A large one lies on kept blocks: fresh pages would cost as much as filling it."""
+    size = count * np.dtype(dtype).itemsize
+    return np.empty(count, dtype) if size < SMALLEST else flat(empty((size,), torch.uint8)).view(dtype)
 
 
-def members_of(groups: Array, counts: Array) -> tuple[Array, Array]:
-    """Return the `members` and `starts` of `list_members`."""
-    members, starts = np.empty(len(groups), np.int32), np.empty(len(counts) + 1, np.int32)
-    _list_members(members, starts, groups, counts)
+def numbered(keys: Array, limit: int) -> tuple[Array, Array]:
+    """Return the `groups` and `firsts` of `number_keys`."""
+    limit = min(len(keys), limit)
+    groups, firsts = integers(len(keys), np.int32), integers(limit + 1, np.int32)
+    table = integers(table_size.python(limit), keys.dtype)
+    return groups, firsts[: _number_keys(groups, firsts, table, keys, limit)]
+
+
+def members_of(groups: Array, count: int) -> tuple[Array, Array]:
+    """Return the `members` and `starts` of `list_members`, for `count` groups."""
+    members, starts = integers(len(groups), np.int32), integers(count + 1, np.int32)
+    _list_members(members, starts, groups)
     return members[: starts[-1]], starts
 
 

@@ -45,8 +45,6 @@ Centres = tuple[Vector, Vector, Vector]
 Box = tuple[float, float, float, float, float, float]
 
 _PACKETS_PER_TASK = 16
-# Up to this many points in a cloud, measuring to all of them is quicker than dividing it.
-_SMALL = 128
 _WORK_PER_CENTRE = 600
 # Where the keys start in the array of the best, after a vector of squared distances for each neighbour.
 _BEST_KEYS = 3 * LANES
@@ -54,13 +52,12 @@ _BEST_KEYS = 3 * LANES
 
 def suit_packets(k: int, centres: int, points: int) -> bool:
     """Centres much sparser than the points would share none of them."""
-    return k <= 3 and centres >= LANES // 2 and (points <= _SMALL or points <= 2 * centres)
+    return k <= 3 and centres >= LANES // 2 and points <= 2 * centres
 
 
 def search_packets(found: Array, distances: Array, clouds: Clouds, centres: Clouds, k: int) -> None:
     """Fill a row of k for each centre of a batch. `distances` may be empty."""
-    divide = bool(clouds.bounds[1] > _SMALL)
-    trees, packets = build_trees(clouds, divide), build_trees(centres, divide)
+    trees, packets = build_trees(clouds), build_trees(centres)
     if packets.sizes.sum() * k < len(found):
         found[:], distances[:] = 0, math.nan
     threads = thread_count(_WORK_PER_CENTRE * len(found) // k)

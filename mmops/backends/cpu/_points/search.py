@@ -57,6 +57,8 @@ CENTRES_PER_TASK = 64
 
 # With fewer centres to a cloud, dividing it costs more than it saves.
 _DIVIDE_FROM = 32
+# A search that has visited so many leaves, and k more, gains too little from choosing the next.
+_LEAVES_IN_ORDER = 32
 _WORK_PER_CENTRE, _WORK_PER_NEIGHBOUR = 2000, 400
 
 
@@ -136,23 +138,40 @@ def _descend(
     blocks, first_node, k, real = trees.blocks, trees.first_nodes[cloud], query.k, trees.blocks.dtype.type
     count, limit, depth, node = 0, k, 0, trees.roots[cloud]
     last_rank, last_key, ranks = real(math.inf), real(0), _child_ranks(blocks, node, centre, query)
+    patience = _LEAVES_IN_ORDER + k
     while True:
         keys = load(blocks, node * BLOCK + KEYS)
-        is_done = not any_lane(precede(ranks, keys, last_rank, splat(blocks, last_key)))
+        wanted = lane_bits(precede(ranks, keys, last_rank, splat(blocks, last_key)))
+        is_done = wanted == 0
         if is_done and depth:
             depth -= 1
             node, ranks = path[depth], load(waiting, depth * LANES)
             continue
         if not is_done:
             lane, child = first_lane(ranks == lane_min(ranks)), first_child(blocks, node)
-            ranks = where(keys == blocks[np.uintp(node * BLOCK + KEYS + lane)], math.inf, ranks)
+            unvisited = where(keys == blocks[np.uintp(node * BLOCK + KEYS + lane)], math.inf, ranks)
             if child >= first_node:
                 path[depth] = node
-                store(waiting, depth * LANES, ranks)
+                store(waiting, depth * LANES, unvisited)
                 depth, node = depth + 1, child + 2 * lane
                 ranks = _child_ranks(blocks, node, centre, query)
                 continue
-            count = _visit_leaf(candidates, count, blocks, child + lane, centre, query, last_rank, last_key)
+            if patience > 0:
+                count = _visit_leaf(
+                    candidates, count, blocks, child + lane, centre, query, last_rank, last_key
+                )
+                patience, ranks = patience - 1, unvisited
+            else:
+                store(waiting, depth * LANES, ranks)
+                while wanted and count < limit:
+                    lane, wanted = lowest_bit(wanted), wanted & wanted - 1
+                    waiting[depth * LANES + lane], leaf = math.inf, child + lane
+                    reach = real(query.outer) if query.is_ball else last_rank
+                    if any_lane(distances_to_points(blocks, leaf, centre) <= reach):
+                        count = _visit_leaf(
+                            candidates, count, blocks, leaf, centre, query, last_rank, last_key
+                        )
+                ranks = load(waiting, depth * LANES)
         if is_done or count >= limit:
             sort(candidates, count)
             if is_done:

@@ -42,31 +42,52 @@ from mmops.backends.cpu._simd.feature_maps import FeatureMaps, feature_maps, rea
 from mmops.backends.cpu._simd.matrix import Matrix
 
 
-def forward(input: Tensor, rois: Tensor, offset: Tensor | None, call: Pooling) -> Tensor:
-    regions = _regions(rois, offset)
-    return launch.forward(_forward, input, *regions, regions, call)
+def pool_into(
+    pooled: Tensor, input: Tensor, rois: Tensor, offset: Tensor | None, call: Pooling, chosen: Array | None
+) -> None:
+    regions = regions_of(rois, offset)
+    launch.pool_into(pooled, _forward, input, *regions, regions, call, chosen)
 
 
 def input_gradient(
-    grad_output: Tensor, input: Tensor, rois: Tensor, offset: Tensor | None, call: Pooling
+    grad_output: Tensor,
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor | None,
+    call: Pooling,
+    chosen: Array | None = None,
 ) -> Tensor:
     """Of `input` it needs the shape, the dtype and the format, and no values."""
-    boxes, _ = regions = _regions(rois, offset)
-    return launch.backward(_backward, grad_output, input, boxes, regions, call)
+    boxes, _ = regions = regions_of(rois, offset)
+    return launch.backward(_backward, grad_output, input, boxes, regions, call, chosen=chosen)
 
 
 def offset_gradient(
     grad_output: Tensor, input: Tensor, rois: Tensor, offset: Tensor, call: Pooling
 ) -> Tensor:
-    boxes, shifts = _regions(rois, offset)
-    pixels, order = launch.pixels_read(input, boxes, shifts, call), launch.spatial_order(boxes, call)
     gradient = memory.empty(offset.shape, rois.dtype)
-    args = flat(gradient), feature_maps(grad_output), pixels, boxes, shifts, call
-    run_tasks(_offset_gradient, launch.threads_for(grad_output), *args, order=order)
+    fill_offset_gradient(gradient, grad_output, input, rois, offset, call)
     return gradient.to(offset.dtype)
 
 
-def _regions(rois: Tensor, offset: Tensor | None) -> tuple[Array, Array]:
+def fill_offset_gradient(
+    gradient: Tensor,
+    grad_output: Tensor,
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor,
+    call: Pooling,
+    chosen: Array | None = None,
+) -> None:
+    """`gradient` has the dtype of `rois`."""
+    boxes, shifts = regions_of(rois, offset)
+    pixels = launch.pixels_read(input, boxes, shifts, call, chosen)
+    threads = launch.threads_for(grad_output, chosen)
+    args = flat(gradient), feature_maps(grad_output), pixels, boxes, shifts, call
+    run_tasks(_offset_gradient, threads, *args, order=launch.roi_tasks(boxes, call, threads, chosen))
+
+
+def regions_of(rois: Tensor, offset: Tensor | None) -> tuple[Array, Array]:
     boxes = flat(rois)
     return boxes, boxes[:0] if offset is None else flat(offset).astype(boxes.dtype, copy=False)
 
@@ -81,7 +102,7 @@ class _Geometry(NamedTuple):
 
 
 @step
-def _most_taps(call: Pooling) -> int:
+def most_taps(call: Pooling) -> int:
     """Return how many taps one bin can have along an axis."""
     return max(2 * call.ratio, call.height + 2, call.width + 2)
 
@@ -89,7 +110,7 @@ def _most_taps(call: Pooling) -> int:
 @step
 def _workspace_size(call: Pooling) -> WorkspaceSize:
     """There is a slot for taps along y, then one along x for each column of bins. `lookup` counts them."""
-    return WorkspaceSize((1 + call.bins_x) * _most_taps(call), 1 + call.bins_x)
+    return WorkspaceSize((1 + call.bins_x) * most_taps(call), 1 + call.bins_x)
 
 
 @step
@@ -100,7 +121,7 @@ def _locate_roi(regions: tuple[Array, Array], roi: int, call: Pooling) -> _Geome
 
 
 @step
-def _axis_taps(
+def axis_taps(
     work: Workspace,
     slopes: Array | None,
     at: int,
@@ -152,15 +173,15 @@ def _taps_of(
     (offsets, weights, counts), (row, column), offset = work, bin, geometry.offset
     bins, is_moved, zero = call.bins_y * call.bins_x, len(offset) > 0, offset.dtype.type(0)
     own_offset, slot = 2 * geometry.roi * bins + row * call.bins_x + column, 1 if is_moved else 1 + column
-    at = slot * _most_taps(call)
+    at = slot * most_taps(call)
     if is_moved or column == 0:
         shift = geometry.unit_y * offset[own_offset + Y * bins] if is_moved else zero
         axis = bin_axis(geometry.y, row, shift, offset)
-        counts[0] = _axis_taps(work, slopes, 0, axis, call.height, image.row_stride, call.ratio, offset)
+        counts[0] = axis_taps(work, slopes, 0, axis, call.height, image.row_stride, call.ratio, offset)
     if is_moved or row == 0:
         shift = geometry.unit_x * offset[own_offset + X * bins] if is_moved else zero
         axis = bin_axis(geometry.x, column, shift, offset)
-        counts[slot] = _axis_taps(work, slopes, at, axis, call.width, image.pixel_stride, call.ratio, offset)
+        counts[slot] = axis_taps(work, slopes, at, axis, call.width, image.pixel_stride, call.ratio, offset)
     return Taps(offsets, weights, 0, -1 if counts[slot] < 0 else counts[0], at, at + counts[slot])
 
 
@@ -179,7 +200,7 @@ def _offset_gradient(
 ) -> None:
     """A task is one RoI."""
     channels, bins, tile_stride = call.channels, call.bins_y * call.bins_x, whole_vectors(call.channels)
-    in_tile, entries = bins_in_tile(tile_stride, grad_output.channels_last), 2 * _most_taps(call)
+    in_tile, entries = bins_in_tile(tile_stride, grad_output.channels_last), 2 * most_taps(call)
     tile, totals = scratch(input, in_tile * tile_stride), scratch(input, 2 * LANES)
     work, slopes = Workspace(indices(entries), scratch(input, entries), indices(2)), scratch(input, entries)
     roi = take(queue)

@@ -19,10 +19,14 @@ from mmops.backends.cpu._simd.feature_maps import Range, is_channels_last
 _SMALL_MAP = 1 << 15
 
 
-def tiles_read(input: Tensor, boxes: Array, offset: Array, call: Pooling) -> tuple[Array, bool]:
+def tiles_read(
+    input: Tensor, boxes: Array, offset: Array, call: Pooling, chosen: Array | None = None
+) -> tuple[Array, bool]:
     """Return the flags that `as_channels_last` takes, and whether all windows together are small."""
     if is_channels_last(input) or input.numel() < _SMALL_MAP:
         return ALL_TILES, False
+    if chosen is not None:
+        boxes, offset = (each.reshape(len(boxes) // 5, -1)[chosen].ravel() for each in (boxes, offset))
     wanted = np.zeros(call.images * -(-call.height * call.width // LANES), np.bool_)
     return wanted, _mark_tiles(wanted, boxes, offset, call) < len(wanted) / 4
 

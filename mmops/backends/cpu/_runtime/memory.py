@@ -39,6 +39,9 @@ class _Buffer(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
     __slots__ = ("tensor",)
 
 
+_buffer_at = _Buffer.from_address
+
+
 def _buffer(tensor: Tensor) -> _Buffer:
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
@@ -47,7 +50,7 @@ def _buffer(tensor: Tensor) -> _Buffer:
         raise RuntimeError(
             f"a tensor of shape {tuple(tensor.shape)} has no memory on the host; was it freed?"
         )
-    buffer = _Buffer.from_address(address)
+    buffer = _buffer_at(address)
     buffer.tensor = tensor
     return buffer
 
@@ -55,7 +58,7 @@ def _buffer(tensor: Tensor) -> _Buffer:
 def flat(tensor: Tensor) -> Array:
     """View a contiguous or `channels_last` tensor as a 1-D array, in the order of its memory."""
     if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
-        return np.ndarray(tensor.numel(), _NUMPY_DTYPES[tensor.dtype], _buffer(tensor))
+        return np.frombuffer(_buffer(tensor), _NUMPY_DTYPES[tensor.dtype], tensor.numel())
     return as_array(tensor).ravel("K")
 
 
@@ -76,18 +79,14 @@ def summed_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def empty(
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    channels_last: bool = False,
-    sparse: bool = False,
-    kept_from: int = pages.SMALLEST,
+    shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False, sparse: bool = False
 ) -> Tensor:
-    """Allocate on the host, from kept blocks if it has `kept_from` bytes or more.
+    """Allocate on the host, from kept blocks if it is large.
 
     `sparse` says that little of it will be written, too little for huge pages.
     """
     size = math.prod(shape) * dtype.itemsize
-    if size < kept_from or sparse or not pages.available():
+    if size < pages.SMALLEST or sparse or not pages.available():
         memory_format = torch.channels_last if channels_last else None
         return torch.empty(size=shape, dtype=dtype, memory_format=memory_format, device=_HOST)
     tensor = pages.allocate(size, dtype)

@@ -21,7 +21,7 @@ FOR_INTRINSICS = (
     *_within(
         "numba.core.cgutils:", "for_range gep gep_inbounds get_or_insert_function make_anonymous_struct"
     ),
-    *_within("numba.core.cgutils:", "memset pack_array raw_memcpy unpack_tuple voidptr_t"),
+    *_within("numba.core.cgutils:", "for_range_slice memset pack_array raw_memcpy unpack_tuple voidptr_t"),
     *_within("numba.core.typing:", "Context Signature"),
     "numba.core.registry:cpu_target.typing_context.unify_types",
     *_within(f"{_CONTEXT}.", "add_linking_libs call_internal_no_propagate cast get_abi_sizeof get_constant"),

@@ -11,6 +11,15 @@ from numba.extending import intrinsic
 from mmops.backends.cpu._simd.codegen import vector_of
 
 
+def emit_array(context: Any, builder: Any, array_type: Any, data: Any, count: Any, owner: Any = None) -> Any:
+    """Emit a flat array of the `count` elements at the pointer `data`."""
+    item = context.get_data_type(array_type.dtype)
+    size, data = count.type(context.get_abi_sizeof(item)), builder.bitcast(data, item.as_pointer())
+    array = context.make_array(array_type)(context, builder)
+    context.populate_array(array, data=data, shape=[count], strides=[size], itemsize=size, meminfo=owner)
+    return array._getvalue()
+
+
 def _allocate(dtype: Any, *parameters: Any) -> Any:
     array_type = types.Array(dtype, 1, "C")
 
@@ -18,10 +27,8 @@ def _allocate(dtype: Any, *parameters: Any) -> Any:
         count, item = args[-1], context.get_data_type(dtype)
         size = count.type(context.get_abi_sizeof(item))
         memory = context.nrt.meminfo_alloc_aligned(builder, builder.mul(count, size), 64)
-        data = builder.bitcast(context.nrt.meminfo_data(builder, memory), item.as_pointer())
-        array = context.make_array(array_type)(context, builder)
-        context.populate_array(array, data=data, shape=[count], strides=[size], itemsize=size, meminfo=memory)
-        return array._getvalue()
+        data = context.nrt.meminfo_data(builder, memory)
+        return emit_array(context, builder, array_type, data, count, memory)
 
     return array_type(*parameters, types.intp), generate
 
@@ -36,6 +43,12 @@ def scratch(typing_context: Any, like: Any, count: Any) -> Any:
 def alike(typing_context: Any, like: Any, count: Any) -> Any:
     """Allocate `count` elements of the array `like`'s own type."""
     return _allocate(like.dtype, like)
+
+
+@intrinsic
+def doubles(typing_context: Any, count: Any) -> Any:
+    """Allocate `count` float64."""
+    return _allocate(types.float64)
 
 
 @intrinsic

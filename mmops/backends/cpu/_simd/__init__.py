@@ -33,6 +33,7 @@ from mmops.backends.cpu._simd.vectors import (
     maximum,
     minimum,
     splat,
+    sqrt,
     where,
     whole_vectors,
 )
@@ -41,5 +42,5 @@ __all__ = [
     "LANES", "Mask", "Real", "Vector", "any_lane", "append_lanes", "deinterleave", "exp_negative",
     "first_lane", "floor", "fma", "interleave", "is_nan", "lane_bits", "lane_max", "lane_min", "lane_sum",
     "load", "load_first", "log1p_unit", "lowest_bit", "maximum", "minimum", "prefetch", "row_sums", "splat",
-    "store", "store_first", "where", "whole_vectors",
+    "sqrt", "store", "store_first", "where", "whole_vectors",
 ]  # fmt: skip

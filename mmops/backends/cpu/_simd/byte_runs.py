@@ -4,31 +4,10 @@ from __future__ import annotations
 
 import numba
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
-from mmops.backends.cpu._simd.codegen import Builder, Context, Lowering, Signature, Type, Typer, Value, Values
+from mmops.backends.cpu._simd.codegen import Builder, Context, Type, Value
 
 BYTE = ir.IntType(8)
-
-
-@intrinsic
-def bytes_at(typer: Typer, pointer: Type, size: Type) -> Lowering:
-    """View the `size` bytes at a tensor's `data_ptr()` as an array, which is quicker than through NumPy."""
-    array_type = types.Array(types.uint8, 1, "C")
-
-    def generate(context: Context, builder: Builder, _: Signature, args: Values) -> Value:
-        address, count = args
-        array, data = (
-            context.make_array(array_type)(context, builder),
-            builder.inttoptr(address, BYTE.as_pointer()),
-        )
-        context.populate_array(
-            array, data=data, shape=[count], strides=[count.type(1)], itemsize=1, meminfo=None
-        )
-        return array._getvalue()
-
-    return array_type(types.intp, types.intp), generate
 
 
 class BytesEmitter:

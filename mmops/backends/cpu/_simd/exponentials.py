@@ -13,6 +13,11 @@ from mmops.backends.cpu._simd.vectors import lanewise
 
 # ln 2, split so that any exponent times the first part is exact.
 _LN2_HIGH, _LN2_LOW = 355 / 512, -2.1219444005469057e-4
+# Taylor's series for float64. For float32, shorter ones through Chebyshev's nodes, good to 2e-7.
+_EXP_DOUBLE = [1 / math.factorial(n) for n in range(14)]
+_EXP_SINGLE = [1, 1, 0.4999937214, 0.1666657703, 0.0418756445, 0.0083631731]
+_ATANH_DOUBLE = [2 / (2 * n + 1) for n in range(16)]
+_ATANH_SINGLE = [1.9999996803, 0.6667584867, 0.3959318568, 0.3420361937]
 
 
 def _like(vector: Value, value: float) -> Value:
@@ -24,12 +29,10 @@ def _is_double(vector: Value) -> bool:
 
 
 def _emit_polynomial(builder: Builder, x: Value, coefficients: Sequence[float]) -> Value:
-    """Emit Estrin's scheme. Horner's has a few operations less, but each waits for the one before."""
-    terms = [_like(x, coefficient) for coefficient in coefficients]
-    while len(terms) > 1:
-        pairs = [emit_fma(builder, high, x, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
-        terms, x = pairs + terms[2 * len(pairs) :], builder.fmul(x, x)
-    return terms[0]
+    total = _like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = emit_fma(builder, total, x, _like(x, coefficient))
+    return total
 
 
 @intrinsic
@@ -37,7 +40,7 @@ def exp_negative(typer: Typer, vector: Type) -> Lowering:
     """Return `exp(x)` for `x <= 0`, as `2 ** power * exp(rest)`. What would be subnormal is 0."""
 
     def emit(builder: Builder, x: Value) -> Value:
-        width, mantissa, bias, terms = (64, 52, 1023, 14) if _is_double(x) else (32, 23, 127, 8)
+        width, mantissa, bias = (64, 52, 1023) if _is_double(x) else (32, 23, 127)
         # Adding this rounds to a whole number, which lands in the low bits as a biased exponent.
         rounder = _like(x, 1.5 * 2**mantissa + bias)
         shifted = emit_fma(builder, x, _like(x, math.log2(math.e)), rounder)
@@ -46,7 +49,7 @@ def exp_negative(typer: Typer, vector: Type) -> Lowering:
         rest = emit_fma(builder, power, _like(x, -_LN2_LOW), rest)
         bits = builder.bitcast(shifted, ir.VectorType(ir.IntType(width), LANES))
         scale = builder.bitcast(builder.shl(bits, _like(bits, mantissa)), x.type)
-        series = _emit_polynomial(builder, rest, [1 / math.factorial(n) for n in range(terms)])
+        series = _emit_polynomial(builder, rest, _EXP_DOUBLE if _is_double(x) else _EXP_SINGLE)
         underflows = builder.fcmp_ordered("<", x, _like(x, math.ceil((1 - bias) * math.log(2))))
         return builder.select(underflows, _like(x, 0), builder.fmul(series, scale))
 
@@ -59,7 +62,7 @@ def log1p_unit(typer: Typer, vector: Type) -> Lowering:
 
     def emit(builder: Builder, x: Value) -> Value:
         ratio = builder.fdiv(x, builder.fadd(x, _like(x, 2)))
-        coefficients = [2 / (2 * n + 1) for n in range(16 if _is_double(x) else 7)]
+        coefficients = _ATANH_DOUBLE if _is_double(x) else _ATANH_SINGLE
         return builder.fmul(ratio, _emit_polynomial(builder, builder.fmul(ratio, ratio), coefficients))
 
     return lanewise(emit, vector)

@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 
 from mmops.backends.cpu._runtime.jit import step
 from mmops.backends.cpu._runtime.processor import HAS_WIDE_REGISTERS
+from mmops.backends.cpu._simd.access import prefetch
 from mmops.backends.cpu._simd.codegen import (
     LANES,
     Builder,
@@ -34,20 +35,33 @@ VECTORS = 4 if HAS_WIDE_REGISTERS else 1
 
 
 @step
-def add_product(
-    c: Matrix, a: Matrix, a_column_stride: int, b: Matrix, rows: int, columns: int, depth: int
-) -> None:
+def add_product(c: Matrix, a: Matrix, b: Matrix, rows: int, columns: int, depth: int) -> None:
     """Add `a @ b` to `c`, where `a` is `(rows, depth)` and `b` is `(depth, columns)`.
 
-    All are float32, or all float64. `a` may be stored either way round. The rows of `b` and `c` must be
-    padded to whole vectors: the padding is read and written.
+    All are float32, or all float64. The rows of `b` and `c` must be padded to whole vectors: the padding is
+    read and written.
     """
     column, widest = 0, _block_vectors(a.data)
     while column < columns:
         vectors = widest if columns - column > (widest - 1) * LANES else 1
         for row in range(0, rows, ROWS):
-            _microkernel(c, a, b, a_column_stride, row, column, rows - row, vectors, depth)
+            _microkernel(c, a, b, row, column, rows - row, vectors, depth)
         column += vectors * LANES
+
+
+@step
+def add_product_by_rows(c: Matrix, a: Matrix, b: Matrix, rows: int, columns: int, depth: int) -> None:
+    """`add_product` for an `a` that is not in the cache: it is read once, and fetched a block ahead."""
+    widest = _block_vectors(a.data)
+    for row in range(0, rows, ROWS):
+        column, ahead = 0, row + ROWS
+        while column < columns:
+            if ahead < min(row + 2 * ROWS, rows):  # A row at a time, so that products hide the wait.
+                for k in range(0, depth, LANES):
+                    prefetch(a.data, a.start + ahead * a.row_stride + k)
+            vectors = widest if columns - column > (widest - 1) * LANES else 1
+            _microkernel(c, a, b, row, column, rows - row, vectors, depth)
+            column, ahead = column + vectors * LANES, ahead + 1
 
 
 def _vectors_for(array: Type) -> int:
@@ -61,22 +75,13 @@ def _block_vectors(typer: Typer, array: Type) -> Lowering:
 
 @intrinsic
 def _microkernel(
-    typer: Typer,
-    c: Type,
-    a: Type,
-    b: Type,
-    a_column_stride: Type,
-    top: Type,
-    left: Type,
-    rows: Type,
-    vectors: Type,
-    depth: Type,
+    typer: Typer, c: Type, a: Type, b: Type, top: Type, left: Type, rows: Type, vectors: Type, depth: Type
 ) -> Lowering:
     """`add_product` for the block of `c` at `top, left`: at most ROWS rows, of 1 vector or a block's."""
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         c, a, b = (MatrixEmitter(context, builder, signature.args[at], args[at]) for at in range(3))
-        a_column_stride, top, left, rows, vectors, depth = args[3:]
+        top, left, rows, vectors, depth = args[3:]
         number, a_fields = rows.type, context.make_array(a.array_type)(context, builder, a.data)
         zero = ir.Constant(ir.VectorType(context.get_data_type(a.array_type.dtype), LANES), None)
         # Rows past the end repeat the first, so that they store what it stores.
@@ -86,7 +91,7 @@ def _microkernel(
         ]
 
         def broadcast_a(row: Value, k: Value) -> Value:
-            at = a.index(row, builder.mul(a_column_stride, k))
+            at = a.index(row, k)
             if numba.config.BOUNDSCHECK:
                 cgutils.do_boundscheck(context, builder, at, a_fields.nitems)
             return emit_splat(builder, builder.load(builder.gep(a_fields.data, [at])))
@@ -110,4 +115,4 @@ def _microkernel(
             with builder.if_then(builder.icmp_signed("==", vectors, number(width))):
                 emit(width)
 
-    return types.none(c, a, b, *[types.intp] * 6), generate
+    return types.none(c, a, b, *[types.intp] * 5), generate

@@ -56,16 +56,25 @@ def transpose_tile(typer: Typer, target: Type, source: Type, rows: Type, columns
 
 
 def _emit_square(builder: Builder, target: MatrixEmitter, source: MatrixEmitter) -> None:
-    rows = [source.load(source.index(n)) for n in range(LANES)]
-    for bit in (1, 2, 4, 8):  # Each round swaps one bit of the row with that bit of the lane.
-        low = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
-        high = [LANES + lane if lane & bit else lane + bit for lane in range(LANES)]
-        rows = [
-            emit_shuffle(builder, high if n & bit else low, rows[n & ~bit], rows[n | bit])
-            for n in range(LANES)
-        ]
-    for n, row in enumerate(rows):
-        target.store(target.index(n), row)
+    """Shuffle only within quads of lanes, which is quickest. Loads put the quads in their places."""
+
+    def quads(first_row: int, column: int) -> Value:
+        rows = [source.load(source.index(row)) for row in range(first_row, LANES, 4)]
+        parts = [emit_shuffle(builder, range(column, column + 4), row) for row in rows]
+        halves = [emit_shuffle(builder, range(8), *pair) for pair in (parts[:2], parts[2:])]
+        return emit_shuffle(builder, range(LANES), *halves)
+
+    def mix(picks: tuple[int, ...], one: Value, other: Value) -> Value:
+        return emit_shuffle(
+            builder, [quad + pick for quad in range(0, LANES, 4) for pick in picks], one, other
+        )
+
+    for column in range(0, LANES, 4):
+        a, b, c, d = (quads(row, column) for row in range(4))
+        for n in (0, 2):
+            upper, lower = (mix((n, LANES + n, n + 1, LANES + n + 1), *pair) for pair in ((a, b), (c, d)))
+            target.store(target.index(column + n), mix((0, 1, LANES, LANES + 1), upper, lower))
+            target.store(target.index(column + n + 1), mix((2, 3, LANES + 2, LANES + 3), upper, lower))
 
 
 def _emit_edge(

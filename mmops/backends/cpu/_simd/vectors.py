@@ -98,6 +98,11 @@ def floor(typer: Typer, vector: Type) -> Lowering:
 
 
 @intrinsic
+def sqrt(typer: Typer, vector: Type) -> Lowering:
+    return lanewise(lambda builder, x: emit_call(builder, "llvm.sqrt.{}", x.type, [x]), vector)
+
+
+@intrinsic
 def where(typer: Typer, mask: Type, a: Type, b: Type) -> Lowering:
     """As `torch.where`. At least one of `a` and `b` is a vector."""
 

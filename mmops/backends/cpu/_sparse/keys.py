@@ -16,6 +16,8 @@ from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._runtime.scratch import clear, indices
 from mmops.backends.cpu._simd import lowest_bit
 
+_DIGIT_BITS = 11
+
 
 class Fields(NamedTuple):
     """For each column of a site, the sample first: where its field starts, and its bits from there."""
@@ -49,17 +51,53 @@ def pack(keys: Array, sites: Array, fields: Fields, sizes: Array) -> bool:
     columns, is_inside = len(sizes), True
     clear(keys)
     for column in range(columns):
-        shift, lowest, highest = fields.shifts[column], 0, 0
+        shift, highest = fields.shifts[column], np.uint32(0)
         for row in range(len(keys)):
-            position = int(sites[np.uintp(row * columns + column)])
-            keys[row] |= position << shift
-            lowest, highest = min(lowest, position), max(highest, position)
-        is_inside &= (lowest >= 0) & (highest < sizes[column])
+            position = np.uint32(sites[np.uintp(row * columns + column)])
+            keys[row] |= int(position) << shift
+            highest = max(highest, position)
+        is_inside &= highest < sizes[column]
     return is_inside
 
 
 def is_rising(keys: Array) -> bool:
     return bool((keys[1:] > keys[:-1]).all())
+
+
+def sort_keys(keys: Array) -> Array:
+    """Sort in place, and return the row that each key came from."""
+    key_bits, row_bits = int(keys.max()).bit_length(), len(keys).bit_length()
+    if key_bits + row_bits > 63:
+        rows = keys.argsort()
+        keys[:] = keys[rows]
+        return rows
+    return _radix_sort(keys, max(key_bits, 1), row_bits)
+
+
+@kernel
+def _radix_sort(keys: Array, key_bits: int, row_bits: int) -> Array:
+    """A key carries its row in its low bits, so that a pass moves one word."""
+    passes = (key_bits + _DIGIT_BITS - 1) // _DIGIT_BITS
+    width = (key_bits + passes - 1) // passes
+    rows, starts, mask = indices(len(keys)), indices(1 << width), (1 << width) - 1
+    source, target = keys, rows
+    for row in range(len(keys)):
+        keys[row] = keys[row] << row_bits | row
+    for turn in range(passes):
+        shift, start = row_bits + turn * width, 0
+        clear(starts)
+        for at in range(len(keys)):
+            starts[np.uintp(source[at] >> shift & mask)] += 1
+        for digit in range(len(starts)):
+            starts[digit], start = start, start + starts[digit]
+        for at in range(len(keys)):
+            word = source[at]
+            place = starts[np.uintp(word >> shift & mask)]
+            target[np.uintp(place)], starts[np.uintp(word >> shift & mask)] = word, place + 1
+        source, target = target, source
+    for at in range(len(keys)):
+        keys[at], rows[at] = source[at] >> row_bits, source[at] & (1 << row_bits) - 1
+    return rows
 
 
 @kernel
@@ -93,8 +131,9 @@ def reach_along(keys: Array, axis: Axis) -> Array:
     if axis.shift == 0 and axis.dilation == 1 and not axis.transposed:
         reached = indices(len(keys) * ((axis.kernel_size - 1) // axis.stride + 1))
         return reached[: _sweep(reached, keys, axis)]
-    reached, moved = indices(0), indices(len(keys))
-    for tap in range(axis.kernel_size):
+    reached, moved = indices(len(keys)), indices(len(keys))
+    reached = reached[: _move(reached, keys, axis, -axis.padding)]
+    for tap in range(1, axis.kernel_size):
         count = _move(moved, keys, axis, tap * axis.dilation - axis.padding)
         merged = indices(len(reached) + count)
         reached = merged[: _merge(merged, reached, moved[:count])]

@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 
 from mmops.backends.cpu._runtime.jit import step
 from mmops.backends.cpu._runtime.memory import Array
-from mmops.backends.cpu._simd import LANES, lane_bits, lowest_bit
+from mmops.backends.cpu._simd import LANES, lane_bits, lowest_bit, prefetch
 from mmops.backends.cpu._simd.codegen import (
     MASK_TYPE,
     Builder,
@@ -71,14 +71,25 @@ def _link_bits(table: Array, at: int, count: int) -> int:
 
 
 @step
-def list_pairs(pairs: Pairs, sources: Array, s: Sizes, tap: int, first: int, end: int) -> tuple[int, bool]:
+def fetch_row(features: Array, at: int, s: Sizes) -> None:
+    for channel in range(0, s.depth, LANES):
+        prefetch(features, at + channel)
+
+
+@step
+def list_pairs(
+    pairs: Pairs, features: Array, sources: Array, s: Sizes, tap: int, first: int, end: int
+) -> tuple[int, bool]:
     """List one tap's links to the output rows `first` to `end`.
 
-    Returns how many, and whether a source lies past the last input.
+    Returns how many, and whether a source lies past the last input. The linked rows and the next tap's
+    entries start to be fetched, since another core has often just written them.
     """
     count, has_strays = 0, False
     for start in range(first, end, _WORD):
         bits = _link_bits(sources, tap * s.out_rows + start, end - start)
+        for lane in range(0, _WORD, LANES):
+            prefetch(sources, (tap + 1) * s.out_rows + start + lane)
         while bits:
             row, bits = start + lowest_bit(bits), bits & (bits - 1)
             source = int(sources[np.uintp(tap * s.out_rows + row)])
@@ -88,6 +99,7 @@ def list_pairs(pairs: Pairs, sources: Array, s: Sizes, tap: int, first: int, end
                     row * s.width,
                 )
                 count += 1
+                fetch_row(features, source * s.depth, s)
             else:
                 has_strays = True
     return count, has_strays

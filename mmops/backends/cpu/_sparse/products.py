@@ -11,7 +11,7 @@ import numpy as np
 from mmops.backends.cpu._runtime.jit import step
 from mmops.backends.cpu._runtime.memory import Array
 from mmops.backends.cpu._simd import LANES, Vector, fma, load, splat, store
-from mmops.backends.cpu._sparse.pairs import Pairs, Sizes
+from mmops.backends.cpu._sparse.pairs import Pairs, Sizes, fetch_row
 
 BLOCK = 6
 
@@ -67,6 +67,8 @@ def add_products(output: Array, features: Array, panels: Array, pairs: Pairs, co
         pairs.inputs[spare], pairs.outputs[spare] = pairs.inputs[count - 1], pairs.outputs[count - 1]
     for pair in range(0, count, BLOCK):
         inputs = _six(pairs.inputs, pair)
+        for ahead in range(pair + 2 * BLOCK, min(pair + 3 * BLOCK, count)):  # Into the first cache.
+            fetch_row(features, pairs.inputs[np.uintp(ahead)], s)
         for column in range(0, s.width, LANES):
             sums = (zero, zero, zero, zero, zero, zero)
             for channel in range(s.depth):
