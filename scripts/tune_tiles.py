@@ -25,12 +25,14 @@ from mmops.backends.cuda._runtime.tile_sizes import TILE_SIZES, TileSize
 from mmops.bench.workload import Call, Setup, find_workloads, training
 from mmops.bench.workloads.box_iou_rotated import rotated_boxes
 from mmops.testing import assert_close
+from mmops.testing.calls import tensors_in
 from mmops.testing.samples._polygons import corners_of
 
 Timer = Callable[[Call], float]
 
 _NOISE = 0.03  # A smaller gain is not believed.
-_LARGEST = TileSize(rows=4096, columns=512, warps=16)
+_LARGEST = TileSize(rows=16384, columns=1024, warps=32)
+_LAUNCH_CYCLES = 200_000  # The GPU is kept busy for so long, while the host makes a launch.
 
 
 class Unbuildable(Exception):
@@ -55,6 +57,28 @@ def rows_read_by(call: Call) -> set[str]:
         TILE_SIZES.update(table)
 
 
+def kernel_ms(call: Call) -> float:
+    """Return the median time that a call spends in Triton's kernels. The host's time would hide a gain."""
+    run, spans = launch.Launcher._launch, []
+
+    def timed(*args: object, **options: object) -> None:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(_LAUNCH_CYCLES)
+        start.record()
+        run(*args, **options)
+        end.record()
+        spans.append((start, end))
+
+    times: list[float] = []
+    with mock.patch.object(launch.Launcher, "_launch", timed):
+        while len(times) < 7 and sum(times) < 20:
+            spans.clear()
+            call()
+            torch.cuda.synchronize()
+            times.append(sum(start.elapsed_time(end) for start, end in spans))
+    return statistics.median(times)
+
+
 def neighbours(tile: TileSize) -> Iterator[TileSize]:
     """Yield the tiles with one number halved or doubled. A tile keeps its count of axes."""
     for field, value in tile._asdict().items():
@@ -63,6 +87,14 @@ def neighbours(tile: TileSize) -> Iterator[TileSize]:
             for other in (value // 2, value * 2):
                 if least <= other <= getattr(_LARGEST, field):
                     yield tile._replace(**{field: other})
+
+
+def _assert_same(actual: object, expected: object) -> None:
+    """Another tile sums in another order, so floats agree to a share of their largest value."""
+    for got, want in zip(tensors_in(actual), tensors_in(expected), strict=True):
+        is_rounded = want.is_floating_point() and want.numel() > 0
+        share = 100 * torch.finfo(want.dtype).eps if is_rounded else 0
+        assert_close(got, want, rtol=0, atol=min(share, 0.02) * want.abs().max().item() if is_rounded else 0)
 
 
 def tune(row: str, calls: list[Call], timer: Timer) -> tuple[TileSize, float]:
@@ -76,7 +108,7 @@ def tune(row: str, calls: list[Call], timer: Timer) -> tuple[TileSize, float]:
             TILE_SIZES[row] = tile
             try:
                 with mock.patch.object(launch, "KernelUnavailable", Unbuildable):
-                    assert_close([call() for call in calls], expected)
+                    _assert_same([call() for call in calls], expected)
             except (AssertionError, Unbuildable) as error:
                 print(f"{row}: {tuple(tile)} is rejected: {str(error).splitlines()[0]}")
                 ratios[tile] = float("inf")
@@ -144,10 +176,7 @@ def main() -> None:
         parser.error(f"unknown row {unknown[0]!r}; the rows are: {', '.join(TILE_SIZES)}")
     if not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
-    from triton.testing import do_bench
-
     device, path = torch.device("cuda", torch.cuda.current_device()), Path(tile_sizes.__file__)
-    timer = functools.partial(do_bench, return_mode="median")
     print(torch.cuda.get_device_name(device))
     with mmops.use_backend("cuda"):
         calls = [each.build(Setup(device)).ours for each in find_workloads((), "cuda")]
@@ -156,7 +185,7 @@ def main() -> None:
             if not (its_calls := [call for call, rows in readers if row in rows]):
                 print(f"{row}: no call reads it")
                 continue
-            before, (tile, ratio) = TILE_SIZES[row], tune(row, its_calls, timer)
+            before, (tile, ratio) = TILE_SIZES[row], tune(row, its_calls, kernel_ms)
             print(f"{row}: {tuple(before)} -> {tuple(tile)}, {ratio:.2f} of the time")
             if arguments.write:
                 path.write_text(rewritten(path.read_text(), row, tile))

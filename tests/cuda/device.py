@@ -9,6 +9,7 @@ import torch
 
 import mmops
 
+with_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA device")
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the kernels, not the emulator")
 
 

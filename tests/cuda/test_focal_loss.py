@@ -24,7 +24,7 @@ def test_each_loss_is_accurate_however_small(device, gamma):
 def test_a_bad_label_makes_its_row_nan(device):
     from mmops.backends.cuda import focal_loss as kernels
 
-    labels = torch.tensor([0, -1, 3, 4, 2**32, 2], device=device)
+    labels = torch.tensor([0, -2, 3, 4, 2**32, -1], device=device)
     call = torch.zeros(6, 3, device=device), labels, torch.ones(3, device=device), 2.0, 0.25, "none"
     loss = kernels.sigmoid_focal_loss(*call)
     for result in (loss, kernels.sigmoid_focal_loss_backward(torch.ones_like(loss), *call)):

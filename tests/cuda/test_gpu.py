@@ -8,9 +8,10 @@ import torch
 import mmops
 from mmops import ops
 from mmops.testing import assert_close
+from tests.cuda.device import with_gpu
 from tests.cuda.test_pooling import OPS, deterministic, plain_call, random_rois
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA device")
+pytestmark = with_gpu
 
 
 def inputs(op, count=500, side=40, device="cuda"):

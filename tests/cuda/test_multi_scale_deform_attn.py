@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mmops
-from mmops.ops import multi_scale_deformable_attn_pytorch
+from mmops.ops import dcnv3, multi_scale_deformable_attn_pytorch
 from mmops.testing import assert_close
 from tests.cuda.device import on_cuda
 
@@ -98,3 +98,17 @@ def test_levels_that_do_not_fit_give_nan_and_touch_nothing(device, shapes, start
     assert not any(
         each.any() for each in kernels.multi_scale_deform_attn_backward(upstream, *call, **options)
     )
+
+
+@pytest.mark.parametrize("spread", [0, 1], ids=["on pixels, as a new layer has them", "anywhere"])
+@on_cuda
+def test_dcnv3(device, spread):
+    def results(on):
+        leaves = [each.detach().to(on).requires_grad_() for each in drawn]
+        output = dcnv3(*leaves, (1, 3), padding=(0, 1))
+        return [each.cpu() for each in (output, *torch.autograd.grad(output.square().sum(), leaves))]
+
+    drawn = torch.randn(1, 2, 7, 20), spread * torch.randn(1, 2, 7, 6), torch.randn(1, 2, 7, 3)
+    actual = results(device)
+    with mmops.use_backend("reference"):
+        assert_close(actual, results("cpu"))

@@ -55,7 +55,7 @@ def test_a_tile_that_is_wrong_or_does_not_build_never_wins(row, capsys):
 
 
 def test_a_tile_keeps_its_axes_and_its_limits():
-    assert set(tune_tiles.neighbours(TileSize(1, 1, 16))) == {(2, 1, 16), (1, 1, 8)}
+    assert set(tune_tiles.neighbours(TileSize(1, 1, 32))) == {(2, 1, 32), (1, 1, 16)}
     assert {each.columns for each in tune_tiles.neighbours(TileSize(8, 2, 1))} == {2, 4}
 
 
@@ -73,7 +73,7 @@ def test_the_script_tunes_the_rows_that_are_read_and_writes_them(row, tmp_path, 
     timer = distance_from((32, 16, 2), row)
     monkeypatch.setattr(tile_sizes, "__file__", str(table))
     monkeypatch.setattr("sys.argv", ["tune_tiles", "--write", "toy", "nms"])
-    monkeypatch.setattr("triton.testing.do_bench", lambda call, return_mode: timer(call))
+    monkeypatch.setattr(tune_tiles, "kernel_ms", timer)
     monkeypatch.setattr(tune_tiles, "find_workloads", lambda *_: [])
     monkeypatch.setattr(
         tune_tiles, "further_calls", lambda device: [lambda: torch.tensor(len(TILE_SIZES[row]))]

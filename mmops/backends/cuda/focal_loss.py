@@ -75,7 +75,7 @@ def _own_block(
     factor = tl.where(is_label, scalar_like(factors[0], logits), scalar_like(factors[1], logits))
     if weight is not None:
         factor *= tl.load(weight + label, mask & (label >= 0) & (label < classes), other=1.0).to(logits.dtype)
-    factor = tl.where((label >= 0) & (label <= classes), factor, float("nan"))
+    factor = tl.where((label >= -1) & (label <= classes), factor, float("nan"))
     return start + lanes, mask, tl.where(is_label, -logits, logits), is_label, factor
 
 

@@ -1,12 +1,11 @@
 """Resampling with an output pixel to each lane, which visits only the taps that meet an input pixel."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
+from mmops._upfirdn import differentiate_with_itself
 from mmops.backends.cuda import backend
 from mmops.backends.cuda._runtime.arithmetic import load_widened, scalar_like, zero_sums
 from mmops.backends.cuda._runtime.launch import FLOATS, blocks, index_type, kernel
@@ -31,26 +30,7 @@ def upfirdn2d(input: Tensor, filter: Tensor, up: Pair, down: Pair, padding: Pair
     return result
 
 
-def _adjoint(
-    grad_output: Tensor, input: Tensor, filter: Tensor, up: Pair, down: Pair, padding: Pair, gain: float
-) -> tuple[Any, ...]:
-    """Return the arguments with which the op gives its own gradient."""
-    padded = []
-    for xy, axis in enumerate((-1, -2)):
-        before = filter.shape[axis] - 1 - padding[2 * xy]
-        needed = (input.shape[axis] - 1) * up[xy] + filter.shape[axis]
-        padded += [before, needed - before - grad_output.shape[axis] * down[xy]]
-    return grad_output, filter.flip(0, 1), down, up, padded, gain
-
-
-@upfirdn2d.backward(deterministic=True, stand_ins=True)
-def upfirdn2d_backward(*args: Any) -> Tensor:
-    return upfirdn2d(*_adjoint(*args))
-
-
-@upfirdn2d.backward(deterministic=True, stand_ins=True, differentiable=True)
-def upfirdn2d_backward_for_a_penalty(*args: Any) -> Tensor:
-    return torch.ops.mmops.upfirdn2d(*_adjoint(*args), backend.name)
+differentiate_with_itself(upfirdn2d, backend.name)
 
 
 @kernel

@@ -15,7 +15,7 @@ from mmops.backends.cuda._runtime.launch import kernel
 # Four corners, in an order whose first diagonal lies inside; the bounds x1, y1, x2, y2; and twice the area,
 # which is NaN if a corner is not finite.
 FIELDS = tl.constexpr(13)
-_BOUNDS, _AREA = tl.constexpr(8), tl.constexpr(12)
+BOUNDS, AREA = tl.constexpr(8), tl.constexpr(12)
 
 
 def prepare(boxes: Tensor, others: Tensor | None = None) -> Tensor:
@@ -47,10 +47,10 @@ def _prepare(
             finite &= is_finite(values[corner])
         low = tl.minimum(tl.minimum(a[axis], b[axis]), tl.minimum(c[axis], d[axis]))
         high = tl.maximum(tl.maximum(a[axis], b[axis]), tl.maximum(c[axis], d[axis]))
-        tl.store(shape + _BOUNDS + axis, low, real)
-        tl.store(shape + _BOUNDS + 2 + axis, high, real)
+        tl.store(shape + BOUNDS + axis, low, real)
+        tl.store(shape + BOUNDS + 2 + axis, high, real)
     area = tl.abs(_turn(a, b, c) + _turn(a, c, d))
-    tl.store(shape + _AREA, tl.where(finite, tl.where(area > 0, area, 0.0), float("nan")), real)
+    tl.store(shape + AREA, tl.where(finite, tl.where(area > 0, area, 0.0), float("nan")), real)
 
 
 @triton.jit
@@ -92,23 +92,23 @@ def measure(
 ) -> tl.tensor:
     """The step for `measure_pairs` and `suppress`. The second list starts at row `split` of its shapes."""
     first, second = first + row * FIELDS, second + (split + column) * FIELDS
-    area, other_area = tl.load(first + _AREA), tl.load(second + _AREA)
+    area, other_area = tl.load(first + AREA), tl.load(second + AREA)
     near = (area > 0) & (other_area > 0)
-    for axis in tl.static_range(_BOUNDS, _BOUNDS + 2):
+    for axis in tl.static_range(BOUNDS, BOUNDS + 2):
         near &= tl.load(first + axis) <= tl.load(second + axis + 2)
         near &= tl.load(second + axis) <= tl.load(first + axis + 2)
     result = tl.where((area != area) | (other_area != other_area), float("nan"), 0.0).to(tl.float64)
     if tl.max(near.to(tl.int32)) > 0:
         shared = tl.full(near.shape, 0.0, tl.float64)
         for half in range(2):
-            shared += _shared_with_triangle(first, second, half)
+            shared += shared_with_triangle(first, second, half, 4)
         share = shared / area
         result = tl.where(near, clamped(share if IOF else share / (1 + other_area / area - share)), result)
     return result.to(WORK)
 
 
 @triton.jit
-def _spoke(origin: tl.tensor, point: tl.tensor) -> tl.tuple:
+def spoke(origin: tl.tensor, point: tl.tensor) -> tl.tuple:
     return tl.load(point) - tl.load(origin), tl.load(point + 1) - tl.load(origin + 1)
 
 
@@ -118,16 +118,18 @@ def _in_unit_triangle(point: tl.tuple, u: tl.tuple, v: tl.tuple, per_scale: tl.t
 
 
 @triton.jit
-def _shared_with_triangle(first: tl.tensor, second: tl.tensor, half: tl.int32) -> tl.tensor:
-    """Return twice the area that the second shares with a half of the first."""
-    u, v = _spoke(first, first + 2 * half + 2), _spoke(first, first + 2 * half + 4)
+def shared_with_triangle(
+    first: tl.tensor, second: tl.tensor, half: tl.int32, CORNERS: tl.constexpr
+) -> tl.tensor:
+    """Return twice the area that the second, of any number of corners, shares with a half of the first."""
+    u, v = spoke(first, first + 2 * half + 2), spoke(first, first + 2 * half + 4)
     scale = u[0] * v[1] - u[1] * v[0]
     per_scale = 1 / scale
-    x, y = _in_unit_triangle(_spoke(first, second + 6), u, v, per_scale)
+    x, y = _in_unit_triangle(spoke(first, second + 2 * (CORNERS - 1)), u, v, per_scale)
     area = tl.full(x.shape, 0.0, tl.float64)
     travel = area
-    for corner in range(4):
-        next_x, next_y = _in_unit_triangle(_spoke(first, second + 2 * corner), u, v, per_scale)
+    for corner in range(CORNERS):
+        next_x, next_y = _in_unit_triangle(spoke(first, second + 2 * corner), u, v, per_scale)
         mean, width = _under_side(x, y, next_x, next_y)
         area, travel, x, y = tl.fma(mean, width, area), travel + tl.abs(width), next_x, next_y
     # Sides that pass above cancel only up to rounding, and boxes that are apart must give exactly 0.

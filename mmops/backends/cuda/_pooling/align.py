@@ -18,6 +18,7 @@ from mmops.backends.cuda._pooling.bilinear import (
 from mmops.backends.cuda._pooling.bins import Axis, locate, offset_index
 from mmops.backends.cuda._pooling.tiles import (
     Maps,
+    Place,
     Pooling,
     Tile,
     beats,
@@ -28,7 +29,7 @@ from mmops.backends.cuda._pooling.tiles import (
     own_tile,
     store_tile,
 )
-from mmops.backends.cuda._runtime.arithmetic import divided, zero_sums
+from mmops.backends.cuda._runtime.arithmetic import divided, scalar_like, zero_sums
 from mmops.backends.cuda._runtime.launch import blocks, kernel, summed_dtype
 
 
@@ -39,6 +40,9 @@ class Sampling(NamedTuple):
         gain: Multiplies the offsets, or the angles of turned RoIs.
         aligned: 0 or 1.
         mode: "avg", "max", or "turned" for the average in rotated RoIs.
+        by_area: Whether the maps are one level of a pyramid, which skips the RoIs of the others.
+        least_area: Of that level's RoIs.
+        next_area: Of the next level's, or NaN.
     """
 
     offset: Tensor | None
@@ -47,10 +51,13 @@ class Sampling(NamedTuple):
     gain: float
     aligned: int
     mode: str
+    by_area: bool = False
+    least_area: float = 0.0
+    next_area: float = 0.0
 
 
-def pool(pooling: Pooling, sampling: Sampling) -> Tensor:
-    return pooling.gather(_pool, *sampling)
+def pool(pooling: Pooling, sampling: Sampling, into: Tensor | None = None) -> Tensor:
+    return pooling.gather(_pool, *sampling, into=into)
 
 
 def input_gradient(grad_output: Tensor, pooling: Pooling, sampling: Sampling, exact: bool) -> Tensor:
@@ -61,7 +68,8 @@ def input_gradient(grad_output: Tensor, pooling: Pooling, sampling: Sampling, ex
 def offset_gradient(grad_output: Tensor, offset: Tensor, pooling: Pooling, sampling: Sampling) -> Tensor:
     """Each block of channels writes its own part, so the sum has a fixed order."""
     tile, maps = pooling.gathering_tile(), pooling.arranged(pooling.input)
-    parts = offset.new_empty((blocks(maps.shape[1], tile.columns), *offset.shape), dtype=summed_dtype(maps))
+    allocate = offset.new_zeros if sampling.by_area else offset.new_empty
+    parts = allocate((blocks(maps.shape[1], tile.columns), *offset.shape), dtype=summed_dtype(maps))
     pooling.launch(_offset_gradient, tile, maps, pooling.arranged(grad_output), parts, *sampling)
     return parts.sum(0).to(offset.dtype)
 
@@ -88,8 +96,15 @@ def _pool(
     gain: tl.float64,
     aligned: tl.int32,
     MODE: tl.constexpr,
+    BY_AREA: tl.constexpr,
+    least_area: tl.float64,
+    next_area: tl.float64,
 ) -> None:
     maps, place = maps_of(channels, height, width, PLANAR), own_bins(count, rows, columns, BINS)
+    if BY_AREA:
+        place = _on_level(place, rois, least_area, next_area)
+        if tl.max(place.real.to(tl.int32)) == 0:
+            return
     options = spatial_scale, sampling_ratio, gain, aligned
     image, down, across, frame = locate(rois, offset, place, images, maps, options, MODE == "turned")
     tile = own_tile(place, image, maps, CHANNELS, PLANAR)
@@ -97,11 +112,9 @@ def _pool(
     if MODE == "max":
         pooled, _, _ = _first_largest(zeros, input, down, across, tile, maps)
     elif MODE == "avg" and PLANAR:  # Loads that gather bound the speed here, not instructions.
-        pooled = _averaged(_each_pixel_once(zeros, (input,), down, across, tile, maps, False), down, across)
+        pooled = averaged(each_pixel_once(zeros, (input,), down, across, tile, maps, False), down, across)
     else:
-        pooled = _averaged(
-            _sum(zeros, input, down, across, frame, tile, maps, MODE == "turned"), down, across
-        )
+        pooled = averaged(_sum(zeros, input, down, across, frame, tile, maps, MODE == "turned"), down, across)
     store_tile(output, pooled, place, tile, maps, PLANAR_OUTPUT)
 
 
@@ -129,8 +142,15 @@ def _spread_gradient(
     gain: tl.float64,
     aligned: tl.int32,
     MODE: tl.constexpr,
+    BY_AREA: tl.constexpr,
+    least_area: tl.float64,
+    next_area: tl.float64,
 ) -> None:
     maps, place = maps_of(channels, height, width, PLANAR), own_bins(count, rows, columns, BINS)
+    if BY_AREA:
+        place = _on_level(place, rois, least_area, next_area)
+        if tl.max(place.real.to(tl.int32)) == 0:
+            return
     options = spatial_scale, sampling_ratio, gain, aligned
     image, down, across, frame = locate(rois, offset, place, images, maps, options, MODE == "turned")
     tile = own_tile(place, image, maps, CHANNELS, PLANAR)
@@ -141,11 +161,11 @@ def _spread_gradient(
         y, x = taps_at(at_y, tile.mask, height), taps_at(at_x, tile.mask, width)
         spread((floats, integers, scale), gradient, y, x, tap_weights(y), tap_weights(x), tile, maps)
     else:
-        share = _averaged(gradient, down, across)
+        share = averaged(gradient, down, across)
         if MODE == "turned":
             _spread_turned((floats, integers, scale), share, down, across, frame, tile, maps)
         else:
-            _each_pixel_once(share, (floats, integers, scale), down, across, tile, maps, True)
+            each_pixel_once(share, (floats, integers, scale), down, across, tile, maps, True)
 
 
 @kernel
@@ -170,20 +190,41 @@ def _offset_gradient(
     gain: tl.float64,
     aligned: tl.int32,
     MODE: tl.constexpr,
+    BY_AREA: tl.constexpr,
+    least_area: tl.float64,
+    next_area: tl.float64,
 ) -> None:
     maps, place = maps_of(channels, height, width, PLANAR), own_bins(count, rows, columns, BINS)
+    if BY_AREA:
+        place = _on_level(place, rois, least_area, next_area)
+        if tl.max(place.real.to(tl.int32)) == 0:
+            return
     options = spatial_scale, sampling_ratio, gain, aligned
     image, down, across, frame = locate(rois, offset, place, images, maps, options, MODE == "turned")
     tile = own_tile(place, image, maps, CHANNELS, PLANAR)
     by_y, by_x = _slopes(zero_sums(tile.mask.shape, input), input, down, across, tile, maps)
-    gradient = _averaged(load_tile(grad_output, place, tile, maps, PLANAR), down, across)
+    gradient = averaged(load_tile(grad_output, place, tile, maps, PLANAR), down, across)
     part = parts + place.channel_block.to(tl.int64) * 2 * count + offset_index(place)
-    tl.store(part, _over_channels(gradient * by_x) * frame[0], place.real)
-    tl.store(part + rows * columns, _over_channels(gradient * by_y) * frame[1], place.real)
+    tl.store(part, over_channels(gradient * by_x) * frame[0], place.real)
+    tl.store(part + rows * columns, over_channels(gradient * by_y) * frame[1], place.real)
 
 
 @triton.jit
-def _over_channels(values: tl.tensor) -> tl.tensor:
+def _on_level(place: Place, rois: tl.tensor, least_area: tl.float64, next_area: tl.float64) -> Place:
+    """Leave only the bins of one level's RoIs real. An area that is NaN counts as the smallest."""
+    box = rois + place.roi * 5
+    width = tl.load(box + 3, place.real, other=0.0) - tl.load(box + 1, place.real, other=0.0)
+    height = tl.load(box + 4, place.real, other=0.0) - tl.load(box + 2, place.real, other=0.0)
+    area = width * height
+    area = tl.where(area == area, area, float("-inf"))
+    real = place.real & (area >= scalar_like(least_area, area)) & ~(area >= scalar_like(next_area, area))
+    return Place(
+        place.number, real, place.roi, place.row, place.column, place.rows, place.columns, place.channel_block
+    )
+
+
+@triton.jit
+def over_channels(values: tl.tensor) -> tl.tensor:
     return tl.sum(tl.sum(values, 0, keep_dims=True), 2, keep_dims=True)
 
 
@@ -193,7 +234,7 @@ def _position(axis: Axis, sample: tl.int32) -> tl.tensor:
 
 
 @triton.jit
-def _averaged(total: tl.tensor, down: Axis, across: Axis) -> tl.tensor:
+def averaged(total: tl.tensor, down: Axis, across: Axis) -> tl.tensor:
     """Divide by the number of samples, which may be too large for a float."""
     one = tl.full(down.grid.shape, 1.0, total.dtype)
     return total * divided(one, tl.maximum(down.grid, 1.0)) * divided(one, tl.maximum(across.grid, 1.0))
@@ -288,7 +329,7 @@ def _slopes(zeros: tl.tensor, input: tl.tensor, down: Axis, across: Axis, tile: 
 
 
 @triton.jit
-def _each_pixel_once(
+def each_pixel_once(
     values: tl.tensor,
     memory: tl.tuple,
     down: Axis,

@@ -59,8 +59,12 @@ def _upright(
     width, height = divided(width, place.columns), divided(height, place.rows)
     left, top = left + place.column * width, top + place.row * height
     image = image_of(index, images, place.real & finite_x & finite_y & is_finite(left) & is_finite(top))
-    down = _samples(top, height, image >= 0, sampling_ratio, -1.0, maps.height, 2.0 * maps.height + 10)
-    across = _samples(left, width, image >= 0, sampling_ratio, -1.0, maps.width, 2.0 * maps.width + 10)
+    down = samples_near_map(
+        top, height, image >= 0, sampling_ratio, -1.0, maps.height, 2.0 * maps.height + 10
+    )
+    across = samples_near_map(
+        left, width, image >= 0, sampling_ratio, -1.0, maps.width, 2.0 * maps.width + 10
+    )
     return image, down, across, (pull_x, pull_y)
 
 
@@ -117,11 +121,13 @@ def _turned_side(
     reach = area[2] * tl.abs(along_x) + area[3] * tl.abs(along_y)
     size = divided(extent, bins)
     start = -0.5 * extent + bin * size
-    return _samples(start, size, valid, sampling_ratio, middle - reach, middle + reach, 4 * reach + 10)
+    return samples_near_map(
+        start, size, valid, sampling_ratio, middle - reach, middle + reach, 4 * reach + 10
+    )
 
 
 @triton.jit
-def _samples(
+def samples_near_map(
     start: tl.tensor,
     size: tl.tensor,
     valid: tl.tensor,

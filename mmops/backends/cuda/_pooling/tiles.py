@@ -31,37 +31,51 @@ PIXELS_PER_ROI, PIXELS_PER_ROI_BACKWARD = 192, 576
 ELEMENTS_PER_LAUNCH = 2**20
 
 
+def too_large(shape: Sequence[int], bins: int) -> str | None:
+    """Return why so many bins can't be pooled from maps of this shape, if they can't."""
+    images, _, height, width = shape
+    if height > _LONGEST_SIDE or width > _LONGEST_SIDE:
+        return f"takes maps of at most {_LONGEST_SIDE} pixels a side, got {height}x{width}"
+    if (most := max(images * height * width, bins)) > _MOST_INDICES:
+        return f"takes at most {_MOST_INDICES} pixels or bins for each channel, got {most}"
+    return None
+
+
 def pooling_kernel(op: str, tensors: int = 2) -> Callable[[Callable[..., Tensor]], Kernel]:
     """Register a kernel that takes so many tensors, maps and RoIs first, and then the output size."""
 
-    def too_large(*args: Tensor) -> str | None:
-        (images, _, height, width), (rows, columns) = args[0].shape, args[tensors]
-        if height > _LONGEST_SIDE or width > _LONGEST_SIDE:
-            return f"takes maps of at most {_LONGEST_SIDE} pixels a side, got {height}x{width}"
-        if (most := max(images * height * width, args[1].shape[0] * rows * columns)) > _MOST_INDICES:
-            return f"takes at most {_MOST_INDICES} pixels or bins for each channel, got {most}"
-        return None
+    def unsupported(*args: Tensor) -> str | None:
+        rows, columns = args[tensors]
+        return too_large(args[0].shape, args[1].shape[0] * rows * columns)
 
-    return backend.kernel(op, dtypes=FLOATS, memory_format=BOTH_FORMATS, unsupported=too_large)
+    return backend.kernel(op, dtypes=FLOATS, memory_format=BOTH_FORMATS, unsupported=unsupported)
 
 
 class Pooling:
     """The launches of one call.
 
     Its kernels take the RoIs, the count of bins, the output size, N, C, H, W, the tile's bins and channels,
-    whether the maps are planar, and then arguments of their own.
+    whether the maps are planar, and then arguments of their own. `samples` counts the separate points that
+    each bin reads, where it is no average. `share` estimates how many of the RoIs read these maps.
     """
 
     def __init__(
-        self, input: Tensor, rois: Tensor, output_size: Sequence[int], backward: bool = False
+        self,
+        input: Tensor,
+        rois: Tensor,
+        output_size: Sequence[int],
+        backward: bool = False,
+        samples: int = 1,
+        share: float = 1.0,
     ) -> None:
-        self.input, self.rois = input, rois
+        self.input, self.rois, self.samples = input, rois, samples
         self.shape = images, channels, height, width = input.shape
         self.rows, self.columns = output_size
         self.count = rois.shape[0] * self.rows * self.columns
         # The gradient of halves is summed in float32, and the pass that rounds it can transpose for free.
         saved = 0 if backward and input.itemsize == 2 else images * height * width
-        spent = (PIXELS_PER_ROI_BACKWARD if backward else PIXELS_PER_ROI) * rois.shape[0] + self.count
+        per_roi = PIXELS_PER_ROI_BACKWARD if backward else PIXELS_PER_ROI
+        spent = (per_roi * rois.shape[0] + self.count * samples) * share
         self.planar = input.is_contiguous() and (spent - saved) * channels <= ELEMENTS_PER_LAUNCH
 
     def arranged(self, maps: Tensor) -> Tensor:
@@ -90,10 +104,12 @@ class Pooling:
         programs = blocks(self.count, bins) * blocks(self.shape[1], channels)
         launcher[programs](self.rois, *sizes, *args, num_warps=warps, **NO_SPILLS)
 
-    def gather(self, launcher: Launcher, *options: object) -> Tensor:
-        """Return what a forward kernel pools, in the memory format of the maps."""
+    def gather(self, launcher: Launcher, *options: object, into: Tensor | None = None) -> Tensor:
+        """Return what a forward kernel pools: `into`, or a new tensor in the memory format of the maps."""
         input, shape = self.input, (self.rois.shape[0], self.shape[1], self.rows, self.columns)
-        if planar_output := self.planar or input.is_contiguous():
+        if into is not None:
+            output, planar_output = into, into.is_contiguous()
+        elif planar_output := self.planar or input.is_contiguous():
             output = input.new_empty(shape)
         else:
             output = torch.empty(
@@ -110,8 +126,8 @@ class Pooling:
         and a warp's would then be strided.
         """
         input, (images, channels, height, width) = self.input, self.shape
-        # A bin adds no more than its own gradient to a pixel.
-        bound = largest(grad_output) * self.count if exact else None
+        # A sample adds no more than its bin's gradient to a pixel, which may also get one of its own.
+        bound = largest(grad_output) * (self.count * self.samples + 1) if exact else None
         sums = Sums(self.shape if self.planar else (images, height, width, channels), input, bound)
         self.launch(launcher, self._scattering_tile(), self.arranged(grad_output), *sums.tensors, *options)
         return sums.total().to(input.dtype) if self.planar else in_format_of(input, sums.total())

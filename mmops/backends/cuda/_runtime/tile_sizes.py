@@ -65,6 +65,12 @@ TILE_SIZES = {
     "nms_rotated": TileSize(2, 1, 2),  # Earlier boxes.
     "nms_sweep": TileSize(64, 1, 8),  # Words in a panel.
     "diff_iou_rotated_backward": TileSize(128, 1, 4),  # Pairs.
+    # Polygons
+    "convex_hulls": TileSize(64, 1, 2),  # Point sets.
+    "convex_iou": TileSize(16, 4, 2),  # Hulls, quadrilaterals.
+    "convex_giou": TileSize(32, 1, 1),  # Pairs.
+    "points_in_polygons": TileSize(16, 32, 4),  # Points, quadrilaterals.
+    "box_intersection": TileSize(4, 1, 1),  # Pairs.
     # Sparse convolution
     "sparse_convolution": TileSize(64, 64, 4),  # Output sites and channels.
     "sparse_pool": TileSize(32, 32, 4),  # Sites and channels.
