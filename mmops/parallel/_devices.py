@@ -44,6 +44,20 @@ def as_device(value: Any, name: str = "device") -> torch.device:
     return device
 
 
+def cpu_without_accelerator(devices: Any) -> Any:
+    """Where there is no accelerator, read each device's number as the CPU, as torch's `DataParallel` does."""
+    if _count(_accelerator()) or isinstance(devices, str | bool):
+        return devices
+    if isinstance(devices, Iterable):
+        return [cpu_without_accelerator(each) for each in devices]
+    return -1 if isinstance(devices, numbers.Integral) and int(devices) >= 0 else devices
+
+
+def as_ids(devices: Iterable[torch.device]) -> list[Device]:
+    """Spell devices as torch and mmcv do for an overriding method: by number, where they have one."""
+    return [-1 if each == HOST else each.index if each.type == _accelerator() else each for each in devices]
+
+
 def default_devices(module: torch.nn.Module) -> list[torch.device]:
     """Return every device of the type that `module` is on, or else of the accelerator; or else the CPU."""
     first = next((each.device for each in module.parameters()), HOST)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import types
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,6 +17,12 @@ from mmops._core import select
 from mmops.parallel._copies import scatter_op
 
 
+def uncompiled(module: nn.Module) -> nn.Module:
+    """Return what `torch.compile` has wrapped, by the name that it has in a state dict, or else `module`."""
+    inner = dict(module.named_children()).get("_orig_mod")
+    return module if inner is None else uncompiled(inner)
+
+
 def replicate(module: nn.Module, device: torch.device) -> nn.Module:
     """Return a copy for one call. Its gradients reach `module`; what it writes to its buffers does not."""
     originals = [*module.parameters(), *module.buffers()]
@@ -22,9 +30,17 @@ def replicate(module: nn.Module, device: torch.device) -> nn.Module:
     for original, copy in zip(originals, scatter_op(originals, device), strict=True):
         shares_buffer = copy is original and not isinstance(original, nn.Parameter)
         copies[id(original)] = copy.clone() if shares_buffer else copy
-    replicas = {id(each): each._replicate_for_data_parallel() for each in module.modules()}
-    for each in module.modules():
+    plain = [each for each in module.modules() if uncompiled(each) is each]
+    replicas = {id(each): each._replicate_for_data_parallel() for each in plain}
+    # What was compiled is tied to the original's parameters, so a replica runs the code that it came from.
+    replicas |= {id(each): replicas[id(uncompiled(each))] for each in module.modules()}
+    for each in plain:
         replica = replicas[id(each)]
+        for name, value in vars(each).items():
+            is_compiled = inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable")
+            method = inspect.unwrap(value, stop=inspect.ismethod) if is_compiled else value
+            if inspect.ismethod(method) and id(method.__self__) in replicas:
+                vars(replica)[name] = types.MethodType(method.__func__, replicas[id(method.__self__)])
         for name, child in each._modules.items():
             replica._modules[name] = replicas.get(id(child))
         for name, parameter in each._parameters.items():

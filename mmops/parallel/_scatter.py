@@ -11,13 +11,16 @@ from typing import Any
 
 import torch
 
-from mmops.ops._checks import as_int
+from mmops.ops._checks import as_int, with_older_names
 from mmops.parallel._copies import scatter_op
 from mmops.parallel._devices import Devices, as_devices
 from mmops.parallel._plans import Planner, build, chunk_sizes
 
+_takes_target_gpus = with_older_names(target_gpus="devices")
+
 
 @scatter_op.function
+@_takes_target_gpus
 def scatter(inputs: Any, devices: Devices, dim: int = 0) -> list[Any]:
     """Split `inputs` over devices. It is differentiable, and copies no tensor that is in place already.
 
@@ -28,6 +31,7 @@ def scatter(inputs: Any, devices: Devices, dim: int = 0) -> list[Any]:
     Args:
         inputs: A tensor, or containers of them to any depth.
         devices: Devices, their names or the accelerator's numbers; -1 is the CPU. One may come twice.
+            mmcv's name for it, `target_gpus`, works too.
         dim: The batch axis of the tensors. A `LayoutTensor` that names an N axis splits along that.
 
     Returns:
@@ -36,6 +40,7 @@ def scatter(inputs: Any, devices: Devices, dim: int = 0) -> list[Any]:
     return [part for (part,) in scatter_named({"inputs": inputs}, as_devices(devices), as_int("dim", dim))]
 
 
+@_takes_target_gpus
 def scatter_kwargs(
     inputs: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, devices: Devices, dim: int = 0
 ) -> tuple[tuple[tuple[Any, ...], ...], tuple[dict[str, Any], ...]]:

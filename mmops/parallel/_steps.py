@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from mmops.parallel._containers import is_from_mmengine
+from mmops.parallel._replicas import uncompiled
 
 
 def step_of(module: nn.Module, name: str) -> Any:
@@ -21,7 +22,7 @@ def step_of(module: nn.Module, name: str) -> Any:
 
 def is_mmengine_step(module: nn.Module, name: str) -> bool:
     """Tell whether a step is `BaseModel`'s own, which a wrapper runs around its own `forward`."""
-    owner = next((cls for cls in type(module).__mro__ if name in vars(cls)), object)
+    owner = next((cls for cls in type(uncompiled(module)).__mro__ if name in vars(cls)), object)
     return owner.__name__ == "BaseModel" and is_from_mmengine(owner, "BaseModel")
 
 

@@ -9,7 +9,7 @@ from torch import nn
 import mmops
 from mmops._core import select
 from mmops.ops import DeformRoIPoolPack
-from mmops.parallel import DataContainer, DataParallel, collate, is_module_wrapper
+from mmops.parallel import DataContainer, DataParallel, collate, is_module_wrapper, scatter, scatter_kwargs
 from mmops.parallel._replicas import run_all
 from mmops.testing import assert_close, devices
 
@@ -189,6 +189,88 @@ def test_it_is_a_wrapper_like_torchs():
     for clone in (copy.deepcopy(wrapped), pickle.loads(pickle.dumps(wrapped))):
         assert_close(clone(torch.ones(2, 2)), wrapped(torch.ones(2, 2)))
     assert_close(DataParallel(copy.deepcopy(wrapped.module))(torch.ones(3, 2)), wrapped(torch.ones(3, 2)))
+
+
+@pytest.mark.skipif(len(devices()) > 1, reason="there is an accelerator")
+def test_without_an_accelerator_a_number_is_the_cpu():
+    model, rows = nn.Linear(2, 2), torch.randn(4, 2)
+    for wrapped in (DataParallel(model, device_ids=[0]), DataParallel(model, range(2), output_device=0)):
+        assert_close(wrapped(rows), model(rows))
+        assert (wrapped.device_ids, wrapped.src_device_obj) == ([], torch.device("cpu"))
+
+
+def test_mmcvs_name_for_the_devices():
+    assert scatter(torch.arange(2), target_gpus=[-1])[0].tolist() == [0, 1]
+    assert scatter_kwargs([1], {"x": 2}, target_gpus=[-1], dim=0) == (((1,),), ({"x": 2},))
+
+
+class Overriding(DataParallel):
+    def scatter(self, inputs, kwargs, device_ids):
+        self.seen = [("scatter", device_ids)]
+        return scatter_kwargs(inputs, kwargs, device_ids, dim=self.dim)
+
+    def replicate(self, module, device_ids):
+        self.seen.append(("replicate", device_ids))
+        return super().replicate(module, device_ids)
+
+    def parallel_apply(self, replicas, inputs, kwargs):
+        self.seen.append(("parallel_apply", [type(each) for each in replicas]))
+        return super().parallel_apply(replicas, inputs, kwargs)
+
+    def gather(self, outputs, output_device):
+        self.seen.append(("gather", output_device))
+        return [super(Overriding, self).gather([each], output_device) for each in outputs]
+
+
+def test_overrides_are_used_where_torch_uses_them():
+    model, rows = nn.Linear(2, 2), torch.randn(3, 2)
+    model.val_step = model.forward
+    two, one = Overriding(model, TWO), Overriding(model, ["cpu"])
+    assert_close(two(rows), list(model(rows).chunk(2)))
+    stages = {"scatter": [-1, -1], "replicate": [-1, -1], "parallel_apply": [nn.Linear] * 2, "gather": -1}
+    assert two.seen == list(stages.items())
+    assert_close(two.val_step(rows), list(model(rows).chunk(2)))
+    assert [stage for stage, _ in two.seen] == ["scatter", "replicate", "gather"]
+    assert_close(one(rows), model(rows))
+    assert one.seen == [("scatter", [-1])]
+
+
+def compiled_whole(model):
+    return torch.compile(model, backend="eager")
+
+
+def compiled_in_part(model):
+    return nn.Sequential(compiled_whole(model[0]), model[1])
+
+
+def compiled_in_place(model):
+    model.compile(backend="eager")
+    return model
+
+
+def with_a_compiled_forward(model):
+    model.forward = torch.compile(model.forward, backend="eager")
+    return model
+
+
+@pytest.mark.parametrize(
+    "compile", [compiled_whole, compiled_in_part, compiled_in_place, with_a_compiled_forward]
+)
+def test_a_compiled_model_runs_and_is_unharmed(compile):
+    model, rows = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), torch.randn(8, 3)
+    plain, parameters = DataParallel(copy.deepcopy(model), TWO), list(model.parameters())
+    output, expected = DataParallel(compile(model), TWO)(rows), plain(rows)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert_close([output, model.state_dict()], [expected, plain.module.state_dict()])
+    assert_close(gradients(output[:, 0].exp().sum(), model), gradients(expected[:, 0].exp().sum(), plain))
+
+
+def test_one_that_mmcv_pickled_on_the_cpu_runs():
+    model, rows = nn.Linear(2, 2), torch.randn(3, 2)
+    state = vars(nn.ModuleDict({"module": model})) | {"device_ids": [], "dim": 0}
+    wrapped = DataParallel.__new__(DataParallel)
+    wrapped.__setstate__(state)
+    assert_close(wrapped(rows), model(rows))
 
 
 def test_bad_use_is_named():

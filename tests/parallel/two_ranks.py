@@ -3,6 +3,7 @@
 import copy
 import datetime
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -104,6 +105,7 @@ def main(folder):
     train(alone, lambda model, batch, optimizer: model.train_step(unwrapped(batch), optimizer), slice(2))
     torch.save({**weights, "one process": alone.state_dict()}, Path(folder) / f"{rank}.pt")
     dist.destroy_process_group()
+    time.sleep(1)  # A gloo thread that frees a tensor while Python shuts down aborts the process.
 
 
 if __name__ == "__main__":
