@@ -123,6 +123,9 @@ def build(config: Any, registry: Registry = MODELS) -> torch.nn.Module:
     ):
         model = registry.build(config)
         model.init_weights()
+    for layer in model.modules():
+        if type(layer).__name__ == "TridentConv":  # It leaves its weight uninitialised, for a checkpoint.
+            torch.nn.init.kaiming_uniform_(layer.weight)
     # torch's SyncBatchNorm refuses the CPU. A Runner in one process does the same.
     return revert_sync_batchnorm(model)
 

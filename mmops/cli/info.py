@@ -1,8 +1,9 @@
-"""Show which backend has a kernel for which op, why a backend is unavailable, and what is cached."""
+"""Show which backend has a kernel for which op, why a backend is unavailable, the adapters and the cache."""
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 
 import torch
 
@@ -11,6 +12,7 @@ from mmops._core import registry
 from mmops._core.op import dtype_name
 from mmops.cli import _kernel_cache
 from mmops.cli._output import print_table
+from mmops.compat import _adapters, _inherit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +26,8 @@ def run(options: argparse.Namespace) -> int:
     print_table(["op", *(backend.name for backend in backends)], rows)
     print()
     print_table(["backend", "device", "priority", "status"], map(_status, backends))
+    print()
+    print_table(["adapter", "serves", "status"], map(_adapter_status, _adapters.ADAPTERS))
     print(f"\n{_kernel_cache.describe()}")
     return 0
 
@@ -42,3 +46,10 @@ def _status(backend: mmops.Backend) -> list[str]:
     if backend.emulated_on and not reason:
         status += f"; serves {backend.emulated_on} tensors while pinned"
     return [backend.name, backend.device_type or "any", str(backend.priority), status]
+
+
+def _adapter_status(name: str) -> list[str]:
+    library, serves = _adapters.ADAPTERS[name]
+    if library and importlib.util.find_spec(library) is None:
+        return [name, serves, f"unavailable: {library} is not installed"]
+    return [name, serves, "on" if name in _inherit.switched_on() else "available"]

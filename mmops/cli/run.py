@@ -1,4 +1,4 @@
-"""Run a script, a module or a command with mmcv.ops and mmcv.parallel served by mmops."""
+"""Run a script, a module or a command with the ops of mmcv, or of other libraries, served by mmops."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import subprocess
 import sys
 
 from mmops.cli import UsageError
-from mmops.compat._inherit import python_path
+from mmops.compat import _adapters, _inherit
 
 # The system's own words for these speak of the script, which exists.
 _CAUSES: dict[int | None, str] = {
@@ -21,7 +21,15 @@ _CAUSES: dict[int | None, str] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "mmops run [-h] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
+    parser.usage = "mmops run [-h] [--with ADAPTER] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
+    parser.add_argument(
+        "--with",
+        dest="adapters",
+        action="append",
+        default=[],
+        metavar="ADAPTER",
+        help=f"{', '.join(_adapters.ADAPTERS)}; repeat it or use commas for several (default: mmcv)",
+    )
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument(
         "arguments",
@@ -35,9 +43,13 @@ def run(options: argparse.Namespace) -> int:
     arguments = options.arguments[1:] if options.arguments[:1] == ["--"] else options.arguments
     if not arguments:
         raise UsageError("name a script, a module or a command to run")
+    try:
+        adapters = _adapters.choose([each.split(",") for each in options.adapters])
+    except ValueError as error:
+        raise UsageError(str(error)) from error
     command = [sys.executable, "-m", *arguments] if options.module else _command(*arguments)
     try:
-        return _become(command, {**os.environ, "PYTHONPATH": python_path()})
+        return _become(command, os.environ | _inherit.variables(adapters))
     except OSError as error:
         raise UsageError(f"can't start {command[0]}: {_CAUSES.get(error.errno, error.strerror)}") from error
 

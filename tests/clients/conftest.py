@@ -19,7 +19,7 @@ class Stepped(NamedTuple):
 
 
 @pytest.fixture
-def step_mmdet3d():
+def step_mmdet3d(model_device):
     """Return a function that trains a shipped config for a step and predicts, with fallback forbidden."""
     with mock.patch.dict(os.environ):
         from scripts import mmdet3d_models, mmdet_models
@@ -29,7 +29,7 @@ def step_mmdet3d():
 
     def step(name):
         config = mmdet3d_models.load_config(f"{name}.py")
-        model = mmdet3d_models.build(mmdet3d_models.small_model(config))
+        model = mmdet3d_models.build(mmdet3d_models.small_model(config)).to(model_device)
         with (
             mock.patch.object(run, "forward", wraps=run.forward) as forward,
             mock.patch.object(run, "backward", wraps=run.backward) as backward,

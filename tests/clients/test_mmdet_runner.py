@@ -3,8 +3,10 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,16 +15,11 @@ from PIL import Image
 
 IMAGES, SIZE = 8, 64
 CONFIG = "dcn/faster-rcnn_r50_fpn_dpool_1x_coco.py"
+GUIDE = Path(__file__).parents[2] / "docs/openmmlab.md"
 
-# mmengine's own launcher selects a CUDA device, so on the CPU the process group must exist before it runs.
-ON_GLOO = """
-import runpy, sys
-import torch.distributed
 
-torch.distributed.init_process_group("gloo")
-del sys.argv[0]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
+def documented_gloo_wrapper():
+    return re.search(r"`on_gloo.py`:\s*```py\n(.*?)```", GUIDE.read_text(encoding="utf-8"), re.S)[1]
 
 
 def write_coco(folder):
@@ -83,7 +80,7 @@ def test_trains_validates_saves_resumes_and_evaluates(models, tmp_path, ranks):
         launcher, options = [], []
         overrides = {"train_dataloader.num_workers": 1, "env_cfg.mp_cfg.mp_start_method": "spawn"}
     else:
-        (tmp_path / "on_gloo.py").write_text(ON_GLOO)
+        (tmp_path / "on_gloo.py").write_text(documented_gloo_wrapper())
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         launcher, options = [*launcher, "--nproc-per-node=2", "on_gloo.py"], ["--launcher", "pytorch"]
         overrides = {"train_dataloader.num_workers": 1, "model_wrapper_cfg": {"device_ids": None}}
@@ -120,6 +117,7 @@ def test_trains_validates_saves_resumes_and_evaluates(models, tmp_path, ranks):
     assert not torch.equal(first, second)
     validated = [row for row in scalars(tmp_path) if "coco/bbox_mAP" in row]
     (report,) = tmp_path.glob("evaluation/*/*.json")
-    evaluated = json.loads(report.read_text())
+    # Every rank writes this file, so the end of a longer report may follow a shorter one.
+    evaluated, _ = json.JSONDecoder().raw_decode(report.read_text())
     assert len(validated) == 2
     assert evaluated["coco/bbox_mAP_50"] == validated[1]["coco/bbox_mAP_50"] > 0

@@ -1,7 +1,10 @@
 """Run as a script: saves what mmcv's own Python wrappers make, with nothing standing in for their kernels."""
 
+import ast
 import importlib
 import inspect
+import pickle
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -99,7 +102,16 @@ def record_detector(name):
     return state
 
 
-def main(folder):
+def record_module(layer, arguments):
+    module = layer(*arguments).eval()
+    for parameter in module.parameters():
+        parameter.data.normal_(std=0.3)
+    attributes = [name for name in dir(module) if not name.startswith("_")]
+    # A process group can't be pickled, so neither can mmcv's `SyncBatchNorm`.
+    return {"attributes": attributes, "pickle": None if hasattr(module, "group") else pickle.dumps(module)}
+
+
+def main(folder, *detectors):
     sys.modules["mmcv._ext"] = mock.MagicMock(__spec__=mock.Mock())
     import mmcv.ops
 
@@ -107,6 +119,7 @@ def main(folder):
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     modules = {name: module for name, module in sys.modules.items() if name.startswith("mmcv.ops.")}
     modules["mmcv.ops.merge_cells"] = importlib.import_module("mmcv.ops.merge_cells")
+    classes = vars(modules["mmcv.ops.merge_cells"]) | vars(mmcv.ops)
     record = {
         "exported": list(mmcv.ops.__all__),
         "signatures": {
@@ -118,11 +131,23 @@ def main(folder):
             }
             for name, module in modules.items()
         },
+        "kernels": {
+            f"{name}.{each.name}": re.findall(r"ext_module\.(\w+)", ast.unparse(each))
+            for name, module in modules.items()
+            for each in ast.parse(inspect.getsource(module)).body
+            if isinstance(each, ast.ClassDef | ast.FunctionDef)
+        },
+        "names": {name: [key for key in vars(module) if key[:2] != "__"] for name, module in modules.items()},
+        "modules": {
+            name: record_module(classes[name], arguments)
+            for name, arguments in pickle.loads(Path(folder, "arguments.pickle").read_bytes()).items()
+            if name in classes
+        },
         "layers": [record_layer(*layer) for layer in LAYERS],
-        "detectors": {name: record_detector(name) for name in DETECTORS},
+        "detectors": {name: record_detector(name) for name in detectors},
     }
     torch.save(record, f"{folder}/mmcv.pt")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -35,9 +35,9 @@ DETECTORS = {
 
 
 @pytest.mark.parametrize("name", DETECTORS, ids=lambda name: name.split("/")[1])
-def test_trains_and_predicts(models, name):
+def test_trains_and_predicts(models, name, model_device):
     config = models.load_config(f"{name}.py").model
-    model = models.build(models.made_small(models.without_downloads(config)))
+    model = models.build(models.made_small(models.without_downloads(config))).to(model_device)
     with (
         mock.patch.object(run, "forward", wraps=run.forward) as forward,
         mock.patch.object(run, "backward", wraps=run.backward) as backward,

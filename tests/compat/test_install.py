@@ -13,6 +13,7 @@ import mmops
 import mmops.compat
 import mmops.parallel
 from mmops.compat.mmcv.names import SUBMODULES
+from mmops.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -100,19 +101,43 @@ def test_autograd_functions_apply_their_op():
     assert RoIAlignFunction.apply(input, rois, 2).flatten().tolist() == [2.5625, 4, 8.3125, 9.75]
 
 
-def test_a_missing_op_imports_and_raises_when_used():
-    from mmcv._ext import nms as compiled_nms
-    from mmcv.ops import BorderAlign, convex_iou
-    from mmcv.ops.prroi_pool import PrRoIPool
+def test_the_function_of_sync_batch_norm_uses_and_updates_the_callers_tensors():
+    from mmcv.ops.sync_bn import SyncBatchNormFunction
 
-    class Block(BorderAlign):
-        pass
+    input, layer = torch.randn(4, 3, 5, 2, requires_grad=True), torch.nn.BatchNorm2d(3, momentum=0.3)
+    torch.nn.init.normal_(layer.weight)
+    mean, variance, leaves = torch.zeros(3), torch.ones(3), (input, layer.weight, layer.bias)
+    ours = SyncBatchNormFunction.apply(input, mean, variance, *leaves[1:], 0.3, 1e-5, None, 1, "default")
+    expected, upstream = layer(input), torch.randn_like(ours)
+    assert_close((ours, mean, variance), (expected, layer.running_mean, layer.running_var))
+    assert_close(*[torch.autograd.grad(each, leaves, upstream) for each in (ours, expected)])
 
-    assert not isinstance(nn.ReLU(), PrRoIPool)
-    uses = {"convex_iou": convex_iou, "PrRoIPool": PrRoIPool, "BorderAlign": Block, "_ext.nms": compiled_nms}
-    for name, use in uses.items():
-        with pytest.raises(NotImplementedError, match=rf"does not have mmcv\S*{name}\. .*docs/migration\.md"):
-            use(1, size=2)
+
+def test_the_backward_function_of_the_fused_leaky_relu_gives_its_gradients():
+    fused = importlib.import_module("mmcv.ops.fused_bias_leakyrelu")
+    leaves = torch.randn(2, 3, 4, requires_grad=True), torch.randn(3, requires_grad=True)
+    out, upstream = fused.fused_bias_leakyrelu(*leaves, 0.1, 2.0), torch.randn(2, 3, 4)
+    gradients = fused.FusedBiasLeakyReLUFunctionBackward.apply(upstream, out, 0.1, 2.0)
+    assert_close(gradients, torch.autograd.grad(out, leaves, upstream))
+
+
+def test_mmcvs_own_steps_give_the_overlap_of_boxes_with_the_vertices_sorted():
+    steps = importlib.import_module("mmcv.ops.diff_iou_rotated")
+    boxes = torch.rand(2, 1, 200, 5, dtype=torch.float64) * torch.tensor([3, 3, 3, 3, 6]) + 0.2
+    boxes[1, :, :5] = boxes[0, :, :5]
+    first, second = map(steps.box2corners, boxes)
+    crossings, is_crossing = steps.box_intersection(first, second)
+    inside = steps.box_in_box(first, second)
+    vertices, mask = steps.build_vertices(first, second, *inside, crossings, is_crossing)
+    areas, _ = steps.calculate_area(steps.sort_indices(vertices, mask), vertices)
+    assert_close(areas, steps.oriented_box_intersection_2d(first, second)[0])
+
+
+def test_a_missing_kernel_imports_and_raises_when_used():
+    from mmcv._ext import border_align_forward
+
+    with pytest.raises(NotImplementedError, match=r"does not have mmcv\._ext\.border_align_forward\. "):
+        border_align_forward(1, size=2)
 
 
 def test_a_name_that_mmcv_lacks_does_not_import():

@@ -1,7 +1,7 @@
-"""Run by each Python that has this folder on its PYTHONPATH: installs mmops once mmcv is imported.
+"""Run by each Python that has this folder on its PYTHONPATH: installs each adapter once its library is used.
 
 Nothing is imported before then. So a script can still set variables that torch reads on import, and a
-process that never uses mmcv pays nothing.
+process that never uses the library pays nothing.
 """
 
 import importlib.machinery
@@ -9,22 +9,34 @@ import importlib.util
 import os
 import sys
 
+# How the names of the modules that wake an adapter begin. A package's own name would not do: code that only
+# asks whether it is installed looks that up too.
+_WAKES = {
+    "mmcv": ("mmcv.",),
+    "transformers": ("transformers.models.",),
+    "extensions": ("MultiScaleDeformableAttention", "groundingdino.", "DCNv3", "DCNv4"),
+    "torchvision": ("torchvision.",),
+}
 
-class _InstallWithMmcv:
-    """Finds no module. It only notices the first import from inside mmcv."""
 
-    done = False
+class _InstallWithLibrary:
+    """Finds no module of its own. It only notices the first import that concerns an adapter."""
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if self.done or not name.startswith("mmcv."):
+    def __init__(self) -> None:
+        names = os.environ.get("MMOPS_ADAPTERS", "mmcv").split(",")
+        self.waiting = {name: _WAKES[name] for name in names if name in _WAKES}
+
+    def find_spec(self, name: str, path: list[str] | None = None, target: None = None) -> object:
+        adapter = next((each for each, starts in self.waiting.items() if name.startswith(starts)), None)
+        if adapter is None:
             return None
-        self.done = True
+        self.waiting = {each: starts for each, starts in self.waiting.items() if each != adapter}
         if importlib.util.find_spec("mmops") is None:  # Another environment's Python has inherited the path.
             return None
-        from mmops.compat.mmcv import FINDER, install
-
-        install()
-        return FINDER.find_spec(name)
+        importlib.import_module(f"mmops.compat.{adapter}").install()
+        # The import under way is already past the finders that the adapter has put first.
+        specs = (each.find_spec(name, path, target) for each in sys.meta_path if hasattr(each, "find_spec"))
+        return next(filter(None, specs), None)
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -37,5 +49,5 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-sys.meta_path.insert(0, _InstallWithMmcv())  # type: ignore[arg-type]
+sys.meta_path.insert(0, _InstallWithLibrary())  # type: ignore[arg-type]
 _run_hidden_sitecustomize()

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 import sys
 
 import mmops.ops
-from mmops.compat._inherit import python_path
 from mmops.compat.mmcv.finder import FINDER, is_served
 from mmops.ops import sparse_conv
 from mmops.ops._conv_block import CONFIG_NAMES
@@ -16,8 +14,7 @@ from mmops.ops._conv_block import CONFIG_NAMES
 def install() -> None:
     """Serve `mmcv.ops`, its submodules and `mmcv.parallel` from mmops, and register the layers with mmengine.
 
-    Call it before anything imports `mmcv.ops`; a second call does no harm. Python processes that start
-    afterwards, such as spawned workers, inherit it through `PYTHONPATH`.
+    Call it before anything imports `mmcv.ops`; a second call does no harm.
 
     Raises:
         ModuleNotFoundError: Neither mmcv-lite nor mmcv is installed.
@@ -40,7 +37,6 @@ def install() -> None:
             )
     if FINDER not in sys.meta_path:
         sys.meta_path.insert(0, FINDER)
-    os.environ["PYTHONPATH"] = python_path()
     _register_layers()
 
 

@@ -6,11 +6,11 @@ import importlib
 import importlib.abc
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
-from mmops.compat.mmcv import extension
+from mmops.compat.mmcv import extension, helpers
 from mmops.compat.mmcv.names import EXPORTED, SUBMODULES
-from mmops.compat.mmcv.objects import missing, resolve
+from mmops.compat.mmcv.objects import resolve
 
 # mmengine takes this module's presence to mean that the ops exist. Without it, it ignores dcn_offset_lr_mult.
 _EXTENSION = "mmcv._ext"
@@ -25,18 +25,19 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         if name == _EXTENSION:
-            served = {member: getattr(extension, member) for member in extension.__all__}
-            vars(module).update(served, __getattr__=_missing_function)
-            return
-        if name in SUBMODULES:
+            vars(module).update(extension.FUNCTIONS, __getattr__=_missing_function)
+        elif name in SUBMODULES:
             objects = {member: resolve(name, member) for member in SUBMODULES[name]}
+            vars(module).update(objects)
+            if name.startswith("mmcv.ops."):
+                vars(module)["__getattr__"] = helpers.on_first_use(module, objects)
         else:
             # Python binds a submodule to its package on its first import. With all of them imported now, the
             # function `nms` takes that name for good.
             children = [importlib.import_module(child) for child in SUBMODULES if child.startswith(name)]
             everything = {key: value for child in children for key, value in vars(child).items()}
             objects = {member: everything[member] for member in EXPORTED[name]}
-        vars(module).update(objects, __all__=list(objects))
+            vars(module).update(objects, __all__=list(objects))
 
 
 FINDER = _Finder()
@@ -47,6 +48,14 @@ def is_served(module: ModuleType) -> bool:
 
 
 def _missing_function(name: str) -> Any:
+    """A copy of mmcv's wrappers asks for every kernel as it is imported, also those that it never calls."""
     if name.startswith("_"):
         raise AttributeError(f"module {_EXTENSION!r} has no attribute {name!r}")
-    return missing(_EXTENSION, name)
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"mmops does not have {_EXTENSION}.{name}. Call the op in mmcv.ops, all of which it has; "
+            "docs/migration.md lists the kernels that can be called directly."
+        )
+
+    return refuse

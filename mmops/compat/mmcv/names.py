@@ -72,12 +72,23 @@ _OPS = {
 # What is imported from the submodule alone.
 _SUBMODULE_ONLY = {
     "active_rotated_filter": "ActiveRotatedFilterFunction",
+    "assign_score_withk": "AssignScoreWithK",
+    "ball_query": "BallQuery",
+    "bezier_align": "BezierAlignFunction",
+    "border_align": "BorderAlignFunction",
     "carafe": "CARAFEFunction CARAFENaiveFunction",
+    "chamfer_distance": "ChamferDistanceFunction",
     "conv2d_gradfix": "no_weight_gradients",
+    "correlation": "CorrelationFunction",
     "deform_conv": "DeformConv2dFunction",
     "deform_roi_pool": "DeformRoIPoolFunction",
-    "diff_iou_rotated": "box2corners oriented_box_intersection_2d",
+    "diff_iou_rotated": "SortVertices box2corners oriented_box_intersection_2d",
     "focal_loss": "SigmoidFocalLossFunction SoftmaxFocalLossFunction",
+    "furthest_point_sample": "FurthestPointSampling FurthestPointSamplingWithDist",
+    "fused_bias_leakyrelu": "FusedBiasLeakyReLUFunction FusedBiasLeakyReLUFunctionBackward",
+    "gather_points": "GatherPoints",
+    "group_points": "GroupingOperation",
+    "knn": "KNN",
     "masked_conv": "MaskedConv2dFunction",
     "merge_cells": "BaseMergeCell ConcatCell GlobalPoolingCell SumCell",
     "modulated_deform_conv": "ModulatedDeformConv2dFunction",
@@ -86,11 +97,16 @@ _SUBMODULE_ONLY = {
         "abs_img_point_to_rel_img_point bilinear_grid_sample denormalize generate_grid normalize "
         "rel_roi_point_to_abs_img_point"
     ),
+    "prroi_pool": "PrRoIPoolFunction",
+    "psa_mask": "PSAMaskFunction psa_mask",
+    "riroi_align_rotated": "RiRoIAlignRotatedFunction",
     "roi_align": "RoIAlignFunction",
     "roi_align_rotated": "RoIAlignRotatedFunction",
     "roi_pool": "RoIPoolFunction",
     "roiaware_pool3d": "RoIAwarePool3dFunction",
     "roipoint_pool3d": "RoIPointPool3dFunction",
+    "rotated_feature_align": "RotatedFeatureAlignFunction",
+    "scatter_points": "_DynamicScatter",
     "sparse_conv": "SparseConv4d SparseConvolution SubMConv4d",
     "sparse_functional": (
         "SparseConvFunction SparseInverseConvFunction SparseMaxPoolFunction SubMConvFunction "
@@ -102,8 +118,12 @@ _SUBMODULE_ONLY = {
         "indice_conv_backward indice_maxpool indice_maxpool_backward"
     ),
     "sparse_pool": "SparseMaxPool",
+    "sync_bn": "SyncBatchNormFunction",
+    "three_interpolate": "ThreeInterpolate",
+    "three_nn": "ThreeNN",
     "tin_shift": "TINShiftFunction",
     "upfirdn2d": "downsample2d",
+    "voxelize": "_Voxelization",
 }
 # What `mmcv.parallel` exports, in mmcv 1.x, the last to have it.
 _PARALLEL = {
