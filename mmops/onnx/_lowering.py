@@ -1,71 +1,70 @@
-"""Replacing an op while the ONNX exporter traces it, and the means to write the replacement."""
+"""Which ops have an ONNX form, and how a call of one is written."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from mmops import _versions, ops  # noqa: F401 (defines the ops)
-from mmops._core import registry, torch_private
-from mmops._core.op import Function
+from mmops._core import registry
+from mmops._core.op import Args, Function
 from mmops._core.torch_op import TensorOp
+from mmops.onnx._graph import Graph
+from mmops.onnx._value import ONNX_DTYPES, Value
+
+LEAST_OPSET = 11
 
 
-def lowering(name: str) -> Callable[[Function], Function]:
-    """Register a function that takes a kernel's arguments, and computes its result with torch and `node`."""
-    op = registry.get_op(name)
-    assert isinstance(op, TensorOp)
+class Lowering(NamedTuple):
+    write: Callable[..., Any]
+    least_opset: int
 
-    def register(lower: Function) -> Function:
-        def replacement(*args: Any) -> Tensor:
-            args = op.with_defaults(args)[: op.arity]  # A pinned backend means nothing to another runtime.
-            result = lower(*args).to(op.result_dtype(op.outputs[0], args))
-            return result.contiguous(memory_format=op.result_format(op.outputs[0], args))
 
-        torch_private.decompose_while(_is_exporting, op.overload, replacement)
-        return lower
+LOWERINGS: dict[str, Lowering] = {}
+REFUSALS: dict[str, str] = {}  # For each op that has no fair form, the reason.
+
+
+def lowering(name: str, least_opset: int = LEAST_OPSET) -> Callable[[Function], Function]:
+    """Register a function that takes a kernel's arguments, with a `Value` for each tensor.
+
+    Its floats are all float32 or all float64, and its indices int64. Its results get the op's dtypes.
+    """
+
+    def register(write: Function) -> Function:
+        LOWERINGS[name] = Lowering(write, least_opset)
+        return write
 
     return register
 
 
-def _is_exporting() -> bool:
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+def known_ops() -> list[TensorOp]:
+    ops = [registry.get_op(name) for name in (*LOWERINGS, *REFUSALS)]
+    return [op for op in ops if isinstance(op, TensorOp)]
 
 
-def node(
-    operator: str,
-    inputs: Sequence[Tensor | None],
-    shape: Sequence[Any],
-    dtype: torch.dtype | None = None,
-    **attributes: Any,
-) -> Tensor:
-    """Write one ONNX operator. Its result has the dtype of its first input, unless `dtype` is given."""
-    _versions.require_onnx_export()
-    first = inputs[0]
-    assert first is not None
-    result = torch.onnx.ops.symbolic(operator, inputs, attributes, dtype=dtype or first.dtype, shape=shape)
-    return result.to(first.device)
-
-
-def unknown_size(beside: Tensor) -> Any:
-    """Return a new symbol for a size that depends on the data, and is at most the length of `beside`.
-
-    It only labels the shape of a `node`. Its value is not that size, so it must not leave the lowering.
-    """
-    return beside.nonzero().shape[0]
-
-
-def at_least_float32(*tensors: Tensor | None) -> list[Any]:
-    """Return the tensors in one dtype, as ONNX wants them, and wide enough for coordinates."""
+def lower(graph: Graph, op: TensorOp, args: Args) -> Any:
+    """Write a call, and return the handle of its result, or a tuple of them."""
+    if op.name in REFUSALS:
+        raise graph.refuse(REFUSALS[op.name])
+    write, least_opset = LOWERINGS[op.name]
+    graph.require_opset(least_opset)
+    args = op.with_defaults(args)[: op.arity]  # A pinned backend means nothing to another runtime.
+    tensors, options = args[: len(op.tensors)], args[len(op.tensors) :]
     is_double = any(each is not None and each.dtype == torch.float64 for each in tensors)
-    return [
-        each if each is None else each.to(torch.float64 if is_double else torch.float32) for each in tensors
-    ]
 
+    def widened(value: Value | None, role: str) -> Value | None:
+        if value is None or (role != "index" and not value.dtype.is_floating_point):
+            return value
+        wide = value.to(torch.int64 if role == "index" else torch.float64 if is_double else torch.float32)
+        return Value(graph, wide.handle, wide.dtype, wide.rank, value.fixed_sizes)
 
-def inexpressible(op: str, option: str, reason: str) -> NotImplementedError:
-    return NotImplementedError(f"{op} with {option} can't be exported to ONNX: {reason}")
+    def finished(result: Value, dtype: torch.dtype) -> Any:
+        """Cast even to the same dtype, since an exporter names each result, and so needs a new one."""
+        cast = {"to": ONNX_DTYPES[dtype]}
+        return graph.write_node("Cast", [result.handle], [(dtype, result.rank)], cast)[0]
+
+    written = write(*(widened(it, spec.role) for it, spec in zip(tensors, op.tensors, strict=True)), *options)
+    results = zip([written] if op.single_output else written, op.outputs, strict=True)
+    handles = tuple(finished(result, op.result_dtype(output, args)) for result, output in results)
+    return handles[0] if op.single_output else handles

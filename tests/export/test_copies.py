@@ -46,6 +46,8 @@ GRID, BOX = ([1, 1, 1], [-2, -2, -2, 2, 2, 2]), torch.tensor([[0.0, 0, -1, 2, 2,
 
 # The arguments of each Module, and what makes its inputs from a map of (2, 9, 4, 4).
 CASES = {
+    "BezierAlign": ((2, 0.25, 0), lambda x: (x, torch.cat([rois(3), randn(3, 12)], 1))),
+    "BorderAlign": ((2,), lambda x: (x[:, :8], randn(2, 3, 4))),
     "CARAFE": ((3, 1, 2), lambda x: (x, randn(2, 9, 8, 8))),
     "CARAFENaive": ((3, 1, 2), lambda x: (x, randn(2, 9, 8, 8))),
     "CARAFEPack": ((9, 2), lambda x: (x,)),
@@ -53,6 +55,8 @@ CASES = {
     "CornerPool": (("left",), lambda x: (x,)),
     "Correlation": ((3, 1, 2, 1), lambda x: (x, x.flip(0))),
     "CrissCrossAttention": ((9,), lambda x: (x,)),
+    "DCNv3": ((9, 3, 3, 1, 1, 1, 3), lambda x: (x.movedim(1, 3),)),
+    "DCNv4": ((9, 3, 1, 1, 1, 3), lambda x: (x.flatten(2).mT,)),
     "DeformConv2d": ((9, 4, 3), lambda x: (x, randn(2, 18, 2, 2))),
     "DeformConv2dPack": ((9, 4, 3), lambda x: (x,)),
     "DeformRoIPool": ((2, 0.25), lambda x: (*pooling(x), randn(3, 2, 2, 2))),
@@ -64,6 +68,8 @@ CASES = {
     "ModulatedDeformConv2dPack": ((9, 4, 3), lambda x: (x,)),
     "ModulatedDeformRoIPoolPack": ((2, 9, 8, 0.25), pooling),
     "MultiScaleDeformableAttention": ((9, 3, 1), attention_inputs),
+    "MultiScaleRoIAlign": ((["p4"], 2, 2), lambda x: ({"p4": x}, [rois(3)[:, 1:]] * 2, [(16, 16)])),
+    "PrRoIPool": ((2, 0.25), pooling),
     "PSAMask": (("collect", 3), lambda x: (x,)),
     "RiRoIAlignRotated": ((2, 0.25, 0, 3), lambda x: (x, torch.cat([rois(3), randn(3, 1)], 1))),
     "RoIAlign": ((2, 0.25), pooling),
