@@ -21,7 +21,9 @@ from mmops.testing.calls import tensors_in
 
 SCRATCH_ALLOWANCE_MB = 64
 REFERENCE_SCRATCH_MB = 2000
-_TURNS = 10
+_TURNS, _LONGEST_TURN = 10, 0.5
+# A model's call takes seconds and gains a share of them, which three calls can't tell from the noise.
+_LONGER_FOR_MODELS = 45
 
 
 @dataclass
@@ -40,13 +42,19 @@ class Result:
     max_scratch_mb: float | None = None
     growth: float | None = None
     max_growth: float | None = None
+    target_of: str | None = None
+
+    def misses_target(self) -> bool:
+        if self.target_of in self.peers_ms:
+            return self.peers_ms[self.target_of] / self.ms < self.target
+        return self.ratio is not None and self.ratio < self.target
 
 
 def measure(workload: Workload, device: torch.device, seconds: float, growth: bool = False) -> Result:
     """Compare the contenders' results, then time each for about `seconds`."""
     result = Result(workload.name, workload.targets[device.type])
     contest = _build(workload, Setup(device))
-    ours = contest.ours()
+    ours, result.target_of = contest.ours(), contest.target_of
     calls = {"mmops": contest.ours}
     for name, peer in contest.peers.items():
         try:
@@ -56,15 +64,17 @@ def measure(workload: Workload, device: torch.device, seconds: float, growth: bo
             continue
         try:
             theirs = _on_one_thread(calls[name]) if peer.races else calls[name]()
-            contest.compare(theirs, peer.expects() if peer.expects else ours)
+            (peer.compare or contest.compare)(theirs, peer.expects() if peer.expects else ours)
         except AssertionError as error:
             raise AssertionError(f"{workload.name}: {name} and mmops disagree: {error}") from error
     del ours
     if contest.limit:
         result.limit, calls["limit"] = contest.limit
-    times = median_ms(calls, device, seconds)
+    times = median_ms(calls, device, seconds * (_LONGER_FOR_MODELS if workload.model_of else 1))
     result.ms, result.limit_ms, result.peers_ms = times.pop("mmops"), times.pop("limit", None), times
     result.ratio = min(times.values()) / result.ms if times else None
+    if workload.model_of:
+        return result
     result.scratch_mb = scratch_mb(contest.ours, device)
     result.max_scratch_mb = sum(each.nbytes for each in contest.inputs) / 1e6 + SCRATCH_ALLOWANCE_MB
     if pin.name == REFERENCE:
@@ -98,7 +108,7 @@ def median_ms(calls: dict[str, Call], device: torch.device, seconds: float) -> d
         call()
     while unfinished := [name for name, times in samples.items() if len(times) < 3 or sum(times) < seconds]:
         for name in unfinished:
-            deadline, end = time.perf_counter() + seconds / _TURNS, None
+            deadline, end = time.perf_counter() + min(seconds / _TURNS, _LONGEST_TURN), None
             while end is None or end < deadline:
                 synchronize(device)
                 start = time.perf_counter()

@@ -37,11 +37,13 @@ class Peer:
         prepare: Imports the library and returns the call to time. Without the library it is left out.
         expects: What its result must equal, if not the result of mmops's timed call.
         races: Whether its threads sometimes spoil its result. It is then compared on one, and timed on all.
+        compare: Takes the place of the contest's, for a peer that rounds or orders its results otherwise.
     """
 
     prepare: Callable[[], Call]
     expects: Call | None = None
     races: bool = False
+    compare: Callable[[Any, Any], None] | None = None
 
 
 @dataclass
@@ -54,6 +56,7 @@ class Contest:
         inputs: What `ours` reads. Its scratch may be one copy of these, plus 64 MB.
         limit: The name and the call of what bounds the speed, such as a copy of the same bytes.
         compare: Raises unless a peer's result, its first argument, agrees with that of mmops.
+        target_of: The peer that the target is stated against, if that need not be the fastest.
     """
 
     ours: Call
@@ -61,6 +64,7 @@ class Contest:
     inputs: Sequence[Tensor] = ()
     limit: tuple[str, Call] | None = None
     compare: Callable[[Any, Any], None] = assert_close
+    target_of: str | None = None
 
 
 @dataclass(frozen=True)
@@ -69,39 +73,44 @@ class Workload:
     build: Callable[[Setup], Contest]
     targets: dict[str, float] = field(default_factory=dict)
     max_growth: float | None = None
+    model_of: str | None = None
 
 
 _workloads: dict[str, Workload] = {}
 
 
 def workload(
-    name: str, *, max_growth: float | None = None, **targets: float
+    name: str, *, max_growth: float | None = None, model_of: str | None = None, **targets: float
 ) -> Callable[[Callable[[Setup], Contest]], Callable[[Setup], Contest]]:
     """Register a function that builds a `Contest`. Torch's generator is seeded before it is called.
 
     Args:
         name: The op's name, then any variant after a slash: "roi_align/train".
         max_growth: How many times as long it may take at `scale=10`; None if it has no scale.
+        model_of: For a whole model, the library that has it. Its memory is the model's, and is not measured.
         targets: For each type of device that it runs on, the least ratio of the fastest peer's time to
             ours: `cpu=8, cuda=2`.
     """
 
     def register(build: Callable[[Setup], Contest]) -> Callable[[Setup], Contest]:
-        _workloads[name] = Workload(name, build, targets, max_growth)
+        _workloads[name] = Workload(name, build, targets, max_growth, model_of)
         return build
 
     return register
 
 
-def find_workloads(names: Sequence[str], device_type: str) -> list[Workload]:
-    """Return the workloads of the named ops, or with exactly those names; all, where none is named."""
+def find_workloads(names: Sequence[str], device_type: str, models: bool = False) -> list[Workload]:
+    """Return the workloads of the named ops, or with exactly those names.
+
+    Where none is named, return all; but whole models only with `models`.
+    """
     for module in pkgutil.iter_modules(_package.__path__, f"{_package.__name__}."):
         importlib.import_module(module.name)
     known = [each for each in _workloads.values() if device_type in each.targets]
     if not known:
         raise ValueError(f"there are no workloads for {device_type} devices")
     chosen: dict[str, Workload] = {}
-    for name in names or [each.name for each in known]:
+    for name in names or [each.name for each in known if models or not each.model_of]:
         matching = [each for each in known if name.lower() in (each.name, each.name.partition("/")[0])]
         if not matching:
             raise ValueError(

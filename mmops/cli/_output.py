@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import TypeVar
 
 from rich import box
@@ -25,7 +25,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     console.print(table)
 
 
-def with_progress(items: Sequence[Item], labels: Sequence[str]) -> Iterator[Item]:
+def with_progress(items: Sequence[Item], labels: Sequence[str]) -> Generator[Item, None, None]:
     """Yield the items under a bar on stderr. It is drawn between items, so that no thread disturbs them."""
     with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
         task = progress.add_task("", total=len(items))

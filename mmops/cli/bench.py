@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import importlib.util
 import json
 import platform
+import sys
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
     from mmops.bench.measure import Result
 
 FORMAT_VERSION = 1
-_PACKAGES = ("torch", "numba", "triton", "torchvision", "onnxruntime", "shapely", "opencv-python")
+_PACKAGES = ("torch", "numba", "triton", "torchvision", "onnxruntime", "openvino", "shapely", "opencv-python")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,15 +60,17 @@ def run(options: argparse.Namespace) -> int:
     device = present[options.device]
     try:
         host_rows, names = _split_host_rows(options)
-        workloads = find_workloads(names, device.type) if names or not options.names else []
+        workloads = find_workloads(names, device.type, models=True) if names or not options.names else []
         pin = mmops.use_backend(options.backend) if options.backend else contextlib.nullcontext()
     except ValueError as error:
         raise UsageError(str(error)) from error
+    for each in [each for each in workloads if each.model_of and not importlib.util.find_spec(each.model_of)]:
+        print(f"{each.name} is left out: it needs `pip install {each.model_of}`", file=sys.stderr)
+        workloads.remove(each)
     if options.threads:
         torch.set_num_threads(options.threads)
 
-    with pin:
-        running = with_progress(workloads, [each.name for each in workloads])
+    with pin, contextlib.closing(with_progress(workloads, [each.name for each in workloads])) as running:
         results = [measure(each, device, options.seconds, options.growth) for each in running]
     results += [measure_host_time(each, options.seconds) for each in with_progress(host_rows, host_rows)]
     report = _report(results, device, options.backend)
@@ -79,7 +83,7 @@ def run(options: argparse.Namespace) -> int:
     header = ["workload", "mmops", "peers", "ratio", "target", "limit", "scratch MB", "growth", "verdict"]
     print_table(header, map(_row, results))
     for name, reason in {name: why for each in results for name, why in each.absent_peers.items()}.items():
-        print(f"{name} was not timed ({reason}); the extra 'bench' installs it")
+        print(f"{name} was not timed ({reason}); `make bench` installs the peers")
     return 0
 
 
@@ -117,7 +121,7 @@ def _report(results: list[Result], device: torch.device, backend: str | None) ->
 
 def _row(result: Result) -> list[str]:
     missed = {
-        "speed": result.ratio is not None and result.ratio < result.target,
+        "speed": result.misses_target(),
         "memory": (result.scratch_mb or 0) > (result.max_scratch_mb or 0),
         "growth": (result.growth or 0) > (result.max_growth or 0),
     }
@@ -127,7 +131,7 @@ def _row(result: Result) -> list[str]:
         _figure(result.ms),
         ", ".join(f"{name} {_figure(ms)}" for name, ms in result.peers_ms.items()) or "-",
         f"{_figure(result.ratio)}x" if result.ratio else "-",
-        f"{result.target:.3g}x",
+        f"{result.target:.3g}x {result.target_of or ''}".strip(),
         f"{result.limit} {_figure(result.limit_ms)}" if result.limit_ms else "-",
         "-" if result.scratch_mb is None else f"{result.scratch_mb:.0f} of {result.max_scratch_mb:.0f}",
         f"{result.growth:.1f}x of {result.max_growth:g}x" if result.growth else "-",

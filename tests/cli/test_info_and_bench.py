@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ def test_bench_prints_a_table_and_writes_json(tmp_path, capsys):
     assert "nms/1000" in capsys.readouterr().out
     report = json.loads((tmp_path / "run.json").read_text())
     (result,) = report["results"]
-    assert report["format"] == 1 and set(result["peers_ms"]) == {"torchvision", "onnxruntime"}
+    assert report["format"] == 1 and set(result["peers_ms"]) >= {"torchvision", "onnxruntime", "opencv"}
     assert result["ratio"] == min(result["peers_ms"].values()) / result["ms"]
 
 
@@ -63,6 +64,13 @@ def test_a_peer_that_disagrees_is_not_timed():
 def test_a_peer_that_is_not_installed_gives_no_ratio():
     result = measure(ones_against(lambda: __import__("absent_peer")), HOST, 0)
     assert result.ratio is None and "absent_peer" in result.absent_peers["peer"]
+
+
+def test_a_model_whose_library_is_not_installed_is_left_out(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert main(["bench", "transformers", "--json"]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["results"] == [] and "`pip install transformers`" in printed.err
 
 
 def test_scratch_counts_temporaries_and_not_results():

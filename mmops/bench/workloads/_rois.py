@@ -10,18 +10,31 @@ import torch
 from torch import Tensor
 
 from mmops.bench.onnx_peer import onnx_call
+from mmops.bench.openvino_peer import openvino_call
 from mmops.bench.workload import Call, Peer, Setup, training
 from mmops.ops.roi_align import roi_align
 from mmops.testing import assert_close
 
 SCALE = 1 / 8
 SIZE = 7
+PYRAMID_SCALES = (1 / 4, 1 / 8, 1 / 16, 1 / 32)
 
 
 def map_and_rois(setup: Setup, channels: int = 256) -> tuple[Tensor, Tensor]:
     """Return 100x168 maps of 800x1344 images, and 512 RoIs an image with sides of 45 to 224 pixels."""
     input = torch.randn(setup.batch, channels, 100, 168)
     return input.to(setup.device), random_rois(setup, 512 * setup.batch * setup.scale, 45, 224)
+
+
+def pyramid_and_rois(setup: Setup) -> tuple[list[Tensor], Tensor]:
+    """Return four levels of an FPN, and 512 RoIs an image with sides of 16 to 800 pixels."""
+    count = 128 * setup.batch * setup.scale
+    rois = torch.cat([random_rois(setup, count, 16, longest) for longest in (100, 200, 400, 800)])
+    return [torch.randn(setup.batch, 256, 200 >> n, 336 >> n, device=setup.device) for n in range(4)], rois
+
+
+def pyramid_level(rois: Tensor) -> Tensor:
+    return ((rois[:, 3:] - rois[:, 1:3]).prod(1).sqrt() / 56).log2().floor().clamp(0, 3)
 
 
 def random_rois(setup: Setup, count: int, shortest: float, longest: float) -> Tensor:
@@ -35,6 +48,14 @@ def upstream_gradient(input: Tensor, rois: Tensor) -> Tensor:
     return torch.randn(len(rois), input.shape[1], SIZE, SIZE, device=input.device, dtype=input.dtype)
 
 
+def on_runtime(call: Callable[..., Call], input: Tensor, rois: Tensor, scale: float = SCALE) -> Call:
+    """Return ONNX's RoiAlign, by `onnx_call` or `openvino_call`."""
+    inputs = {"input": input, "rois": rois[:, 1:], "images": rois[:, 0].long()}
+    # OpenVINO's defaults for these are not the standard's.
+    defaults = {"sampling_ratio": 0, "mode": "avg", "coordinate_transformation_mode": "half_pixel"}
+    return call("RoiAlign", inputs, output_height=SIZE, output_width=SIZE, spatial_scale=scale, **defaults)
+
+
 def roi_align_peers(input: Tensor, rois: Tensor, upstream: Tensor | None = None) -> dict[str, Peer]:
     """Return the peers' plain RoIAlign; with its backward, if there is an upstream gradient."""
 
@@ -46,14 +67,11 @@ def roi_align_peers(input: Tensor, rois: Tensor, upstream: Tensor | None = None)
 
         return timed(lambda: roi_align(input, rois, SIZE, SCALE, 0, aligned=True))
 
-    def onnx_runtime() -> Call:
-        inputs = {"input": input, "rois": rois[:, 1:], "images": rois[:, 0].long()}
-        return onnx_call("RoiAlign", inputs, output_height=SIZE, output_width=SIZE, spatial_scale=SCALE)
-
     expects = timed(lambda: roi_align(input, rois, SIZE, SCALE))
     peers = {"torchvision": Peer(torchvision, expects)}
     if input.is_cpu and upstream is None:
-        peers["onnxruntime"] = Peer(onnx_runtime, expects)
+        peers["onnxruntime"] = Peer(lambda: on_runtime(onnx_call, input, rois), expects)
+        peers["openvino"] = Peer(lambda: on_runtime(openvino_call, input, rois), expects)
     return peers
 
 

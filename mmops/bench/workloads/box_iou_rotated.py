@@ -25,7 +25,7 @@ def as_shapely(boxes: Tensor) -> np.ndarray:
     return shapely.polygons(corners_of(boxes.double()).view(-1, 4, 2).numpy())
 
 
-@workload("box_iou_rotated/1000", cpu=30, max_growth=12)
+@workload("box_iou_rotated/1000", cpu=64, max_growth=12)
 def thousand_by_thousand(setup: Setup) -> Contest:
     first, second = rotated_boxes(1000 * setup.scale), rotated_boxes(1000)
 
@@ -43,9 +43,17 @@ def thousand_by_thousand(setup: Setup) -> Contest:
 
         return call
 
+    def torchvision() -> Call:
+        from torchvision.ops import box_iou
+
+        if not hasattr(torch.ops.torchvision, "box_iou_rotated"):
+            raise ImportError("this torchvision has no rotated boxes")
+        to_degrees = torch.tensor([1, 1, 1, 1, -180 / torch.pi])  # It turns the other way.
+        return functools.partial(box_iou, first * to_degrees, second * to_degrees, fmt="cxcywhr")
+
     return Contest(
         functools.partial(box_iou_rotated, first, second),
-        {"shapely": Peer(indexed_shapely)},
+        {"shapely": Peer(indexed_shapely), "torchvision": Peer(torchvision)},
         inputs=[first, second],
         limit=("fill", torch.empty(len(first), len(second)).zero_),
         compare=functools.partial(assert_close, rtol=0, atol=1e-6),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mmops.bench.workload import Call, Contest, Peer, Setup, training, workload
-from mmops.bench.workloads._peers import on_reference
+from mmops.bench.workloads._peers import compiled, on_reference, on_reference_and_compiled
 from mmops.bench.workloads._scenes import lidar
 from mmops.bench.workloads.voxels import scan
 from mmops.ops.points_in_boxes import points_in_boxes_all, points_in_boxes_part
@@ -61,11 +61,27 @@ def part(setup: Setup) -> Contest:
     return Contest(ours, peers, inputs=[points, boxes])
 
 
+def _inside_each_box(points: Tensor, columns: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """One cloud. Compiled, this is quicker than `reference` is."""
+    x, y, z, length, width, height, _ = columns[0]
+    dx, dy, dz = points[..., :1] - x, points[..., 1:2] - y, points[..., 2:] - (z + height / 2)
+    along, across = dx * cos + dy * sin, dy * cos - dx * sin
+    return ((2 * along.abs() < length) & (2 * across.abs() < width) & (2 * dz.abs() <= height)).int()
+
+
 @workload("points_in_boxes_all", cpu=5, cuda=1, max_growth=12)
 def every_box(setup: Setup) -> Contest:
     inputs = _scan_and_boxes(setup)
     ours = functools.partial(points_in_boxes_all, *inputs)
-    return Contest(ours, on_reference(ours), inputs=inputs)
+
+    def fused() -> Call:
+        function = compiled(_inside_each_box)
+        points, boxes = inputs
+        yaws = boxes[..., 6].double()
+        return lambda: function(points, boxes.mT.contiguous(), yaws.cos().float(), yaws.sin().float())
+
+    peers = {**on_reference(ours), "torch.compile": Peer(fused)}
+    return Contest(ours, peers, inputs=inputs, target_of="reference")
 
 
 @workload("roiaware_pool3d/train", cpu=5, cuda=1, max_growth=12)
@@ -84,4 +100,5 @@ def roi_points(setup: Setup) -> Contest:
     points, boxes = _proposals(setup)
     inputs = points[None], torch.randn(1, len(points), 130).to(setup.device), boxes[None]
     ours = functools.partial(roipoint_pool3d, *inputs)
-    return Contest(ours, on_reference(ours), inputs=inputs)
+    peers = on_reference_and_compiled("roipoint_pool3d", ours)
+    return Contest(ours, peers, inputs=inputs, target_of="reference")

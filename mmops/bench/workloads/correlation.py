@@ -1,8 +1,11 @@
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mmops.bench.workload import Contest, Peer, Setup, training, workload
+from mmops.bench.workloads._peers import compiled
 from mmops.ops.correlation import Correlation
 
 _REACH, _SIDE = 4, 9
@@ -24,17 +27,29 @@ def _banded(first: Tensor, second: Tensor) -> Tensor:
     return torch.stack(bands, dim=1).view(images, _SIDE, _SIDE, height, width)
 
 
+def _unfolded(first: Tensor, second: Tensor) -> Tensor:
+    """The plain composition. It is quick only when compiled, and only forward."""
+    moved = F.pad(second, [_REACH] * 4).unfold(2, first.shape[2], 1).unfold(3, first.shape[3], 1)
+    return (first[:, :, None, None] * moved).sum(1)
+
+
 @workload("correlation", cpu=4, max_growth=12)
 def forward(setup: Setup) -> Contest:
     maps, layer = _maps(setup), Correlation(max_displacement=_REACH)
-    return Contest(lambda: layer(*maps), {"banded products": Peer(lambda: lambda: _banded(*maps))}, maps)
+    peers = {
+        "banded products": Peer(lambda: partial(_banded, *maps)),
+        "compiled bands": Peer(lambda: partial(compiled(_banded), *maps)),
+        "torch.compile": Peer(lambda: partial(compiled(_unfolded), *maps)),
+    }
+    return Contest(lambda: layer(*maps), peers, maps)
 
 
 @workload("correlation/train", cpu=4, max_growth=12)
 def train(setup: Setup) -> Contest:
     maps, layer = [each.requires_grad_() for each in _maps(setup)], Correlation(max_displacement=_REACH)
     upstream = torch.randn(setup.scale, _SIDE, _SIDE, 96, 112).to(setup.device)
-    banded = Peer(lambda: training(lambda: _banded(*maps), maps, upstream))
-    return Contest(
-        training(lambda: layer(*maps), maps, upstream), {"banded products": banded}, [*maps, upstream]
-    )
+    peers = {
+        "banded products": Peer(lambda: training(partial(_banded, *maps), maps, upstream)),
+        "compiled bands": Peer(lambda: training(partial(compiled(_banded), *maps), maps, upstream)),
+    }
+    return Contest(training(lambda: layer(*maps), maps, upstream), peers, [*maps, upstream])

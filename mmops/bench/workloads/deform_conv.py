@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from mmops.bench.onnx_peer import onnx_call
+from mmops.bench.openvino_peer import openvino_call
 from mmops.bench.workload import Call, Contest, Peer, Setup, training, workload
 from mmops.ops.modulated_deform_conv import modulated_deform_conv2d
 from mmops.testing import assert_close
@@ -35,9 +36,11 @@ def _torchvision(input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bi
     return lambda: deform_conv2d(input, offset, weight, bias, padding=(1, 1), mask=mask)
 
 
-def _onnx_runtime(input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor) -> Call:
+def _on_runtime(
+    call: Callable[..., Call], input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor
+) -> Call:
     inputs = {"X": input, "W": weight, "offset": offset, "B": bias, "mask": mask}
-    return onnx_call("DeformConv", inputs, pads=[1, 1, 1, 1])
+    return call("DeformConv", inputs, constants=["W", "B"], pads=[1, 1, 1, 1])
 
 
 def _dense(input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor) -> Call:
@@ -60,7 +63,8 @@ def _forward(setup: Setup, dtype: torch.dtype) -> Contest:
     inputs = [input.to(dtype), offset, mask, weight.to(dtype), bias.to(dtype)]
     peers = {"torchvision": Peer(lambda: _torchvision(*wide))}
     if setup.device.type == "cpu":
-        peers["onnxruntime"] = Peer(lambda: _onnx_runtime(*wide))
+        peers["onnxruntime"] = Peer(lambda: _on_runtime(onnx_call, *wide))
+        peers["openvino"] = Peer(lambda: _on_runtime(openvino_call, *wide))
     return Contest(_ours(*inputs), peers, inputs, ("conv2d", _dense(*inputs)), _comparison(setup, dtype))
 
 
@@ -79,7 +83,7 @@ def _train(setup: Setup, dtype: torch.dtype) -> Contest:
     )
 
 
-@workload("modulated_deform_conv2d/forward", cpu=1.1, cuda=2, max_growth=12)
+@workload("modulated_deform_conv2d/forward", cpu=1.2, cuda=2, max_growth=12)
 def forward(setup: Setup) -> Contest:
     return _forward(setup, torch.float32)
 

@@ -11,7 +11,7 @@ def _inputs(setup: Setup) -> tuple[Tensor, Tensor, Tensor]:
     return input, rois, torch.randn(len(rois), 2, _rois.SIZE, _rois.SIZE, device=setup.device)
 
 
-@workload("deform_roi_pool/forward", cpu=7, cuda=2, max_growth=12)
+@workload("deform_roi_pool/forward", cpu=22, cuda=2, max_growth=12)
 def forward(setup: Setup) -> Contest:
     input, rois, offset = _inputs(setup)
     return Contest(
@@ -23,7 +23,7 @@ def forward(setup: Setup) -> Contest:
     )
 
 
-@workload("deform_roi_pool/train", cpu=12, cuda=2, max_growth=12)
+@workload("deform_roi_pool/train", cpu=37, cuda=2, max_growth=12)
 def train(setup: Setup) -> Contest:
     input, rois, offset = _inputs(setup)
     trained, upstream = (

@@ -1,9 +1,12 @@
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
+from mmops.bench.onnx_peer import exported_model, on_onnx_runtime
+from mmops.bench.openvino_peer import on_openvino
 from mmops.bench.workload import Contest, Peer, Setup, training, workload
 from mmops.ops.multi_scale_deform_attn import MultiScaleDeformableAttnFunction
 from mmops.testing import assert_close
@@ -22,7 +25,10 @@ def _inputs(setup: Setup) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _with_grid_sample(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-    """`grid_sample` on each level, and a weighted sum. Quickest with channels last and queries inmost."""
+    """`grid_sample` on each level, and a weighted sum. Quickest with channels last and queries inmost.
+
+    `torch.compile` makes it several times slower on the CPU, and so is no peer.
+    """
     total = value.new_zeros(())
     levels = zip(value.split(_SIZES, dim=1), _LEVELS, locations.unbind(3), weights.unbind(3), strict=True)
     for level, shape, places, shares in levels:
@@ -45,7 +51,13 @@ def _contest(setup: Setup, trains: bool) -> Contest:
         return _with_grid_sample(value, locations, weights)
 
     if not trains:
-        return Contest(ours, {"grid_sample": Peer(lambda: peer)}, inputs=inputs)
+        peers = {"grid_sample": Peer(lambda: peer)}
+        if value.is_cpu:
+            feed = {"value": value, "locations": locations, "weights": weights}
+            model = functools.cache(lambda: exported_model(_with_grid_sample, feed))
+            peers["onnxruntime"] = Peer(lambda: on_onnx_runtime(model(), feed))
+            peers["openvino"] = Peer(lambda: on_openvino(model(), feed))
+        return Contest(ours, peers, inputs=inputs)
 
     def compare(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
         # On a pixel's centre line, rounding decides which side's slope a location gets.
@@ -58,11 +70,11 @@ def _contest(setup: Setup, trains: bool) -> Contest:
     return Contest(training(ours, inputs, upstream), peers, inputs=[*inputs, upstream], compare=compare)
 
 
-@workload("multi_scale_deform_attn/forward", cpu=12, cuda=5, max_growth=12)
+@workload("multi_scale_deform_attn/forward", cpu=18, cuda=5, max_growth=12)
 def forward(setup: Setup) -> Contest:
     return _contest(setup, trains=False)
 
 
-@workload("multi_scale_deform_attn/train", cpu=8, cuda=5, max_growth=12)
+@workload("multi_scale_deform_attn/train", cpu=29, cuda=5, max_growth=12)
 def train(setup: Setup) -> Contest:
     return _contest(setup, trains=True)

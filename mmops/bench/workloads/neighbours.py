@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmops import ops
 from mmops.bench.workload import Call, Contest, Peer, Setup, workload
-from mmops.bench.workloads._peers import on_reference
+from mmops.bench.workloads._peers import compiled, on_reference
 from mmops.bench.workloads._scenes import lidar, room
 from mmops.ops.furthest_point_sample import furthest_point_sample_with_features
 from mmops.testing import assert_close
@@ -177,9 +177,20 @@ def three_nearest_in_a_scan(setup: Setup) -> Contest:
     )
 
 
+def _nearest_both_ways(first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
+    (x1, y1), (x2, y2) = first[:, :, None].unbind(3), second[:, None].unbind(3)
+    squares = (x1 - x2).square() + (y1 - y2).square()
+    there, back = squares.min(2), squares.min(1)
+    return there.values, back.values, there.indices.int(), back.indices.int()
+
+
 @workload("chamfer_distance/contours", cpu=5, max_growth=12)
 def contours(setup: Setup) -> Contest:
     """Oriented RepPoints compares thousands of outlines of 40 points."""
     first, second = torch.rand(2, 2000 * setup.scale, 40, 2)
     ours = functools.partial(ops.chamfer_distance, first, second)
-    return Contest(ours, on_reference(ours), inputs=[first, second])
+    peers = {
+        **on_reference(ours),
+        "torch.compile": Peer(lambda: functools.partial(compiled(_nearest_both_ways), first, second)),
+    }
+    return Contest(ours, peers, inputs=[first, second], target_of="reference")

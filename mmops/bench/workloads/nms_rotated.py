@@ -2,11 +2,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmops.bench.openvino_peer import import_openvino, on_openvino
 from mmops.bench.workload import Call, Contest, Peer, Setup, workload
 from mmops.bench.workloads.box_iou_rotated import as_shapely, rotated_boxes
 from mmops.ops.nms_rotated import nms_rotated
 
 _THRESHOLD = 0.5
+
+
+def _nearly_the_same(theirs: Tensor, ours: Tensor) -> None:
+    """OpenVINO clips in float32, and so decides the odd pair otherwise than Shapely and mmops."""
+    differing = set(theirs.tolist()) ^ set(ours.tolist())
+    assert len(differing) <= len(ours) / 1000, f"{len(differing)} boxes are kept by only one"
 
 
 @workload("nms_rotated/10000", cpu=30, max_growth=20)
@@ -33,8 +40,16 @@ def ten_thousand(setup: Setup) -> Contest:
 
         return call
 
+    def openvino() -> Call:
+        library, feed = import_openvino(), {"boxes": boxes[None], "scores": scores[None, None]}
+        inputs = [library.opset15.parameter([*it.shape], np.float32, name=key) for key, it in feed.items()]
+        options = np.int64(count), np.float32(_THRESHOLD), np.float32(0)
+        kept = library.opset15.nms_rotated(*inputs, *options, sort_result_descending=False).output(0)
+        call = on_openvino(library.Model([kept], inputs), feed)
+        return lambda: call()[:, 2]
+
     return Contest(
         lambda: nms_rotated(boxes, scores, _THRESHOLD)[1],
-        {"shapely": Peer(indexed_shapely)},
+        {"shapely": Peer(indexed_shapely), "openvino": Peer(openvino, compare=_nearly_the_same)},
         inputs=[boxes, scores],
     )

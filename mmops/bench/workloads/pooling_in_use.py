@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from mmops.bench.onnx_peer import onnx_call
+from mmops.bench.openvino_peer import openvino_call
 from mmops.bench.workload import Call, Contest, Peer, Setup, training, workload
 from mmops.bench.workloads import _rois
 from mmops.ops.deform_roi_pool import deform_roi_pool
@@ -18,10 +20,9 @@ Level = tuple[Tensor, Tensor, float]
 
 def _pyramid(setup: Setup) -> list[Level]:
     """Four levels of an FPN, each with the RoIs of its size, out of 512 an image."""
-    rois = torch.cat([_rois.random_rois(setup, 128 * setup.batch, 16, most) for most in (100, 200, 400, 800)])
-    level = ((rois[:, 3:] - rois[:, 1:3]).prod(1).sqrt() / 56).log2().floor().clamp(0, 3)
-    maps = [torch.randn(setup.batch, 256, 200 >> n, 336 >> n, device=setup.device) for n in range(4)]
-    return [(each, rois[level == n], 1 / (4 << n)) for n, each in enumerate(maps)]
+    maps, rois = _rois.pyramid_and_rois(setup)
+    level = _rois.pyramid_level(rois)
+    return [(maps[n], rois[level == n], scale) for n, scale in enumerate(_rois.PYRAMID_SCALES)]
 
 
 def _one_map(
@@ -54,19 +55,31 @@ def _contest(make: Callable[[Setup], list[Level]], deform: bool, train: bool, se
             deform_roi_pool(x, rois, o, 7, scale) for (x, rois, scale), o in zip(levels, offsets, strict=True)
         ]
 
+    def widened() -> list[Level]:
+        """RoIs would not survive bfloat16, so the peers get float32 for free."""
+        return [(x.float(), rois, scale) for x, rois, scale in levels]
+
     def torchvision() -> Call:
         from torchvision.ops import roi_align
 
-        # It has no bfloat16 kernel, and RoIs would not survive that dtype: it gets float32 for free.
-        wide = [(x if x.dtype == torch.float32 else x.float(), rois, scale) for x, rois, scale in levels]
+        wide = widened()
         return timed(lambda: [roi_align(x, rois, 7, scale, 0, True) for x, rois, scale in wide], maps)
 
+    def on_runtime(call: Callable[..., Call]) -> Call:
+        calls = [_rois.on_runtime(call, *level) for level in widened()]
+        return lambda: [each() for each in calls]
+
+    peers = {"torchvision": Peer(torchvision, timed(plain, maps))}
+    if not train:
+        peers["onnxruntime"] = Peer(lambda: on_runtime(onnx_call), plain)
+        peers["openvino"] = Peer(lambda: on_runtime(openvino_call), plain)
     rounding = torch.finfo(maps[0].dtype).eps
     return Contest(
         timed(deformed, maps + offsets) if deform else timed(plain, maps),
-        {"torchvision": Peer(torchvision, timed(plain, maps))},
+        peers,
         inputs=[*maps, *upstream * train],
         compare=functools.partial(assert_close, rtol=max(1e-4, rounding), atol=3e-4, check_dtype=False),
+        target_of="torchvision",
     )
 
 
@@ -78,7 +91,7 @@ for _op in ("roi_align", "deform_roi_pool"):
         ("3_channels", functools.partial(_one_map, channels=3), False, 1.0),
         ("2048_channels", functools.partial(_one_map, channels=2048, count=256), False, 1.0),
         ("bfloat16", functools.partial(_one_map, dtype=torch.bfloat16), False, 1.0),
-        ("call_overhead", _small_map, False, 1 / 3),
+        ("call_overhead", _small_map, False, 1 / 1.5),
     ):
         workload(f"{_op}/{_name}", cpu=_target)(
             functools.partial(_contest, _make, _op != "roi_align", _train)

@@ -16,18 +16,18 @@ def _forward(input: Tensor, rois: Tensor) -> Contest:
     )
 
 
-@workload("roi_align/forward", cpu=8, cuda=2, max_growth=12)
+@workload("roi_align/forward", cpu=25, cuda=2, max_growth=12)
 def forward(setup: Setup) -> Contest:
     return _forward(*_rois.map_and_rois(setup))
 
 
-@workload("roi_align/channels_last", cpu=15, cuda=2, max_growth=12)
+@workload("roi_align/channels_last", cpu=35, cuda=2, max_growth=12)
 def channels_last(setup: Setup) -> Contest:
     input, rois = _rois.map_and_rois(setup)
     return _forward(input.contiguous(memory_format=torch.channels_last), rois)
 
 
-@workload("roi_align/train", cpu=18, cuda=2, max_growth=12)
+@workload("roi_align/train", cpu=46, cuda=2, max_growth=12)
 def train(setup: Setup) -> Contest:
     input, rois = _rois.map_and_rois(setup)
     upstream = _rois.upstream_gradient(input.requires_grad_(), rois)

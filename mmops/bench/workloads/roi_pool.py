@@ -5,7 +5,7 @@ from mmops.bench.workloads import _rois
 from mmops.ops.roi_pool import roi_pool
 
 
-@workload("roi_pool/forward", cpu=6, max_growth=12)
+@workload("roi_pool/forward", cpu=25, max_growth=12)
 def forward(setup: Setup) -> Contest:
     input, rois = _rois.map_and_rois(setup)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmops.bench.workload import Call, Contest, Peer, Setup, training, workload
-from mmops.bench.workloads._peers import on_reference
+from mmops.bench.workloads._peers import on_reference, on_reference_and_compiled
 from mmops.bench.workloads._scenes import lidar
 from mmops.ops.scatter_points import dynamic_scatter
 from mmops.ops.voxelize import dynamic_voxelization, voxelization
@@ -54,7 +54,8 @@ def centerpoint(setup: Setup) -> Contest:
 def dynamic(setup: Setup) -> Contest:
     points = scan("nus", setup)
     ours = functools.partial(dynamic_voxelization, points, *_PILLARS)
-    return Contest(ours, on_reference(ours), inputs=[points])
+    peers = on_reference_and_compiled("dynamic_voxelization", ours)
+    return Contest(ours, peers, inputs=[points], target_of="reference")
 
 
 @workload("dynamic_scatter/train", cpu=3, cuda=1, max_growth=12)
