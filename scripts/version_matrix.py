@@ -32,6 +32,7 @@ TESTS = (
     "tests/layout",
     "tests/parallel",
     "tests/export",
+    "tests/onnx/test_models.py",
     "tests/test_conformance.py",
 )
 
@@ -43,7 +44,9 @@ def install(row: Row, folder: Path, python: str) -> Path:
         subprocess.run([python, "-m", "venv", folder], check=True)
     # Byte-compiling all of torch takes longer than the tests that import a part of it.
     pip = [interpreter, "-m", "pip", "install", "--quiet", "--no-compile", "--upgrade"]
-    subprocess.run([*pip, *row.pins, "pytest", "--editable", f"{ROOT}[bench,demo,onnx]"], check=True)
+    subprocess.run(
+        [*pip, *row.pins, "hypothesis", "pytest", "--editable", f"{ROOT}[bench,demo,onnx]"], check=True
+    )
     return interpreter
 
 

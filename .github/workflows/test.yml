@@ -31,6 +31,7 @@ jobs:
           python-version: "3.11"
       - run: make test
       - run: make test-slow
+      - run: make test-export
       - run: make test-cuda # In the PTX emulator.
 
   versions:
