@@ -7,11 +7,15 @@ hooks: [docs/tables.py]
 nav:
   - index.md
   - ops.md
+  - pyramids.md
   - point-clouds.md
   - migration.md
+  - openmmlab.md
+  - adapters.md
   - data-parallel.md
   - layouts.md
   - compile-and-export.md
+  - onnx.md
   - cpu.md
   - cuda.md
   - mlu.md

@@ -8,7 +8,7 @@ from typing import Any
 import mmops
 from mmops._core.registry import get_op
 from mmops.compat.mmcv.names import SUBMODULES
-from mmops.compat.mmcv.objects import is_missing
+from mmops.onnx._lowerings import LOWERINGS, REFUSALS
 
 BACKENDS = ("reference", "cpu", "cuda", "mlu")
 
@@ -23,16 +23,23 @@ def has_kernel(name: str, op: str) -> bool:
 
 def kernels() -> str:
     built_in = [op for op in mmops.list_ops() if get_op(op).public.__module__.startswith("mmops.")]
-    rows = [[f"`{op}`", *("✓" * has_kernel(name, op) for name in BACKENDS)] for op in built_in]
-    return as_markdown([["Op", *BACKENDS], *rows])
+    rows = [[f"`{op}`", *("✓" * has_kernel(name, op) for name in BACKENDS), opset(op)] for op in built_in]
+    return as_markdown([["Op", *BACKENDS, "ONNX"], *rows])
+
+
+def opset(op: str) -> str:
+    return str(LOWERINGS[op].least_opset) if op in LOWERINGS else ""
+
+
+def refusals() -> str:
+    return as_markdown([["Op", "Reason"], *([f"`{op}`", reason] for op, reason in sorted(REFUSALS.items()))])
 
 
 def mmcv_names() -> str:
-    rows = [["Submodule", "In mmops", "Not in mmops"]]
+    rows = [["Submodule", "Names"]]
     for module, names in sorted(SUBMODULES.items()):
         if module.startswith("mmcv.ops."):
-            cells = [[f"`{n}`" for n in names if is_missing(module, n) == lacks] for lacks in (False, True)]
-            rows.append([f"`{module.rpartition('.')[2]}`", *map(", ".join, cells)])
+            rows.append([f"`{module.rpartition('.')[2]}`", ", ".join(f"`{name}`" for name in names)])
     return as_markdown(rows)
 
 
@@ -43,7 +50,7 @@ def namesakes() -> str:
     return "\n\n".join(f"::: {getattr(mmops.ops, name).__module__}.{name}\n    {options}" for name in names)
 
 
-WRITERS = {"kernels": kernels, "mmcv": mmcv_names, "namesakes": namesakes}
+WRITERS = {"kernels": kernels, "mmcv": mmcv_names, "namesakes": namesakes, "refusals": refusals}
 
 
 def as_markdown(rows: list[list[str]]) -> str:

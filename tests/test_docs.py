@@ -1,5 +1,6 @@
 """The examples in the docs run, and the docs build as a site."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -17,10 +18,13 @@ def script_of(page):
 
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if script_of(page)]
+PAGES.remove(ROOT / "docs/onnx.md")  # `make test-export` runs it.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_as_one_script(page, tmp_path):
+    if "from transformers" in script_of(page) and not importlib.util.find_spec("transformers"):
+        pytest.skip("it needs Transformers, so `make test-clients` runs it")
     (tmp_path / "example.py").write_text(script_of(page), encoding="utf-8")
     finished = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
@@ -38,5 +42,8 @@ def test_the_site_builds_without_warnings_and_lists_every_op(tmp_path):
         cells = [re.findall(r"<td>(.*?)</td>", row) for row in html.split("<tr>")]
         return [[re.sub("<.*?>", "", cell) for cell in row] for row in cells]
 
-    assert ["roi_align", "✓", "✓", "✓", "✓"] in rows("ops") and ["flip", "✓", "✓", "✓", ""] in rows("ops")
-    assert ["roi_pool", "RoIPool, roi_pool, RoIPoolFunction", ""] in rows("migration")
+    assert ["roi_align", "✓", "✓", "✓", "✓", "11"] in rows("ops")
+    assert ["flip", "✓", "✓", "✓", "", "11"] in rows("ops") and any(
+        "nms_match" in row for row in rows("onnx")
+    )
+    assert ["roi_pool", "RoIPool, roi_pool, RoIPoolFunction"] in rows("migration")
