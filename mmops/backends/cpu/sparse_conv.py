@@ -19,7 +19,7 @@ from mmops.backends.cpu._runtime.scratch import clear, indices
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 from mmops.backends.cpu._simd import LANES
 from mmops.backends.cpu._sparse.pairs import Pairs, Sizes, list_pairs
-from mmops.backends.cpu._sparse.products import BLOCK, add_outer_products, add_products
+from mmops.backends.cpu._sparse.products import BLOCK, add_outer_products, add_products, panel_widths
 
 # A tile's input and output rows together, sized for a second-level cache.
 _TILE_BYTES = 192 << 10
@@ -92,12 +92,14 @@ def _plan(features: Tensor, sources: Tensor, width: int) -> tuple[Sizes, int]:
     (in_rows, depth), (taps, out_rows) = features.shape, sources.shape
     tile = max(_TILE_BYTES // ((depth + width) * features.itemsize), _LEAST_TILE)
     threads = thread_count(sources.numel() * (_WORK_PER_ENTRY + depth * width / 8))
-    return Sizes(taps, in_rows, out_rows, depth, width, tile), threads
+    panel = max(each for each in panel_widths(8 * features.itemsize) if width % each == 0)
+    return Sizes(taps, in_rows, out_rows, depth, width, tile, panel), threads
 
 
 def _product(features: Tensor, weight: Tensor, sources: Tensor) -> Tensor:
-    panels = _in_whole_vectors(weight).unflatten(2, (-1, LANES)).transpose(1, 2).contiguous()
-    sizes, threads = _plan(features, sources, panels.shape[1] * LANES)
+    padded = _in_whole_vectors(weight)
+    sizes, threads = _plan(features, sources, padded.shape[2])
+    panels = padded.unflatten(2, (-1, sizes.panel)).transpose(1, 2).contiguous()
     tasks = -(-sizes.out_rows // (sizes.tile * threads)) * threads
     sizes = sizes._replace(tile=-(-sizes.out_rows // tasks))
     output = empty((sizes.out_rows, sizes.width), features.dtype)

@@ -35,6 +35,7 @@ def samples(make: Make) -> Iterator[Sample]:
     yield Sample("no inputs", no_inputs, expected=torch.zeros(9, 5))
     yield Sample("many rows", _call(make, 2, (3000, 4915), (4, 7)), large=True)
     yield Sample("many channels", _call(make, 3, (150, 140), (70, 133)), large=True)
+    yield Sample("a backbone's channels", _call(make, 3, (50, 47), (96, 128)), large=True)
 
 
 @error_inputs("sparse_convolution")

@@ -5,6 +5,9 @@ Torch's own can be called only between kernels, and `mm` reaches half of an AMD 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numba
 from llvmlite import ir
 from numba import types
@@ -25,7 +28,9 @@ from mmops.backends.cpu._simd.codegen import (
     Value,
     Values,
     emit_fma,
+    emit_load,
     emit_splat,
+    emit_store,
 )
 from mmops.backends.cpu._simd.matrix import Matrix, MatrixEmitter
 
@@ -64,13 +69,15 @@ def add_product_by_rows(c: Matrix, a: Matrix, b: Matrix, rows: int, columns: int
             column, ahead = column + vectors * LANES, ahead + 1
 
 
-def _vectors_for(array: Type) -> int:
-    return max(VECTORS * 32 // array.dtype.bitwidth, 1)
+def widest_block(bits: int) -> int:
+    """Return how many vectors of such floats a row of the block can have."""
+    return max(VECTORS * 32 // bits, 1)
 
 
 @intrinsic
 def _block_vectors(typer: Typer, array: Type) -> Lowering:
-    return types.intp(array), lambda context, *_: context.get_constant(types.intp, _vectors_for(array))
+    widest = widest_block(array.dtype.bitwidth)
+    return types.intp(array), lambda context, *_: context.get_constant(types.intp, widest)
 
 
 @intrinsic
@@ -82,37 +89,70 @@ def _microkernel(
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         c, a, b = (MatrixEmitter(context, builder, signature.args[at], args[at]) for at in range(3))
         top, left, rows, vectors, depth = args[3:]
-        number, a_fields = rows.type, context.make_array(a.array_type)(context, builder, a.data)
-        zero = ir.Constant(ir.VectorType(context.get_data_type(a.array_type.dtype), LANES), None)
+        number = rows.type
         # Rows past the end repeat the first, so that they store what it stores.
         block_rows = [
             builder.select(builder.icmp_signed("<", number(row), rows), builder.add(top, number(row)), top)
             for row in range(ROWS)
         ]
-
-        def broadcast_a(row: Value, k: Value) -> Value:
-            at = a.index(row, k)
-            if numba.config.BOUNDSCHECK:
-                cgutils.do_boundscheck(context, builder, at, a_fields.nitems)
-            return emit_splat(builder, builder.load(builder.gep(a_fields.data, [at])))
-
-        def emit(width: int) -> None:
-            block_columns = [builder.add(left, number(vector * LANES)) for vector in range(width)]
-            sums = [[cgutils.alloca_once_value(builder, zero) for _ in block_columns] for _ in block_rows]
-            with cgutils.for_range(builder, depth) as k:
-                b_row = [b.load(b.index(k.index, column)) for column in block_columns]
-                for row, row_sums in zip(block_rows, sums, strict=True):
-                    factor = broadcast_a(row, k.index)
-                    for value, total in zip(b_row, row_sums, strict=True):
-                        builder.store(emit_fma(builder, factor, value, builder.load(total)), total)
-            for vector, column in enumerate(block_columns):
-                targets = [c.index(row, column) for row in block_rows]
-                before = [c.load(at) for at in targets]
-                for at, value, row_sums in zip(targets, before, sums, strict=True):
-                    c.store(at, builder.fadd(value, builder.load(row_sums[vector])))
-
-        for width in sorted({1, _vectors_for(a.array_type)}):
+        block = Operands(
+            a.array_type,
+            c.data,
+            [c.index(row, left) for row in block_rows],
+            a.data,
+            [*map(a.index, block_rows)],
+            b.data,
+        )
+        for width in sorted({1, widest_block(a.array_type.dtype.bitwidth)}):
             with builder.if_then(builder.icmp_signed("==", vectors, number(width))):
-                emit(width)
+                emit_block(context, builder, block, width, depth, lambda k: (k, b.index(k, left)))
 
     return types.none(c, a, b, *[types.intp] * 5), generate
+
+
+class Operands(NamedTuple):
+    """Three flat arrays of one type, and where each row of a block starts in `c` and in `a`."""
+
+    array_type: Type
+    c: Value
+    c_rows: Values
+    a: Value
+    a_rows: Values
+    b: Value
+
+
+def emit_block(
+    context: Context,
+    builder: Builder,
+    block: Operands,
+    vectors: int,
+    steps: Value,
+    walk: Callable[[Value], Values],
+) -> None:
+    """Emit a sum of `steps` outer products, and add it to rows of `c` that are so many `vectors` long.
+
+    `walk(step)` gives how far along the rows of `a` the factors are, and where the vectors start in `b`.
+    All rows of `c` are loaded before any is stored, so one that is repeated is added to once.
+    """
+    kind = block.array_type
+    factors = context.make_array(kind)(context, builder, block.a)
+    zero = ir.Constant(ir.VectorType(context.get_data_type(kind.dtype), LANES), None)
+    columns = [steps.type(vector * LANES) for vector in range(vectors)]
+    sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in block.a_rows]
+    with cgutils.for_range(builder, steps) as loop:
+        along, start = walk(loop.index)
+        b_row = [emit_load(context, builder, kind, block.b, builder.add(start, each)) for each in columns]
+        for row, row_sums in zip(block.a_rows, sums, strict=True):
+            at = builder.add(row, along)
+            if numba.config.BOUNDSCHECK:
+                cgutils.do_boundscheck(context, builder, at, factors.nitems)
+            factor = emit_splat(builder, builder.load(builder.gep(factors.data, [at])))
+            for value, total in zip(b_row, row_sums, strict=True):
+                builder.store(emit_fma(builder, factor, value, builder.load(total)), total)
+    for vector, column in enumerate(columns):
+        targets = [builder.add(row, column) for row in block.c_rows]
+        before = [emit_load(context, builder, kind, block.c, at) for at in targets]
+        for at, value, row_sums in zip(targets, before, sums, strict=True):
+            emit_store(
+                context, builder, kind, block.c, at, builder.fadd(value, builder.load(row_sums[vector]))
+            )

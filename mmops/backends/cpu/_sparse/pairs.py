@@ -29,7 +29,10 @@ _WORD = 64  # Entries that are looked at together, so that a branch is mispredic
 
 
 class Sizes(NamedTuple):
-    """Of a product. `width` is the output's channels in whole vectors, and `tile` the rows of one task."""
+    """Of a product. `width` is the output's channels in whole vectors, and `tile` the rows of one task.
+
+    `panel` is how many of those channels are summed together. It divides `width`.
+    """
 
     taps: int
     in_rows: int
@@ -37,6 +40,7 @@ class Sizes(NamedTuple):
     depth: int
     width: int
     tile: int
+    panel: int
 
 
 class Pairs(NamedTuple):
