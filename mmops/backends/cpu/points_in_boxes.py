@@ -8,6 +8,7 @@ from torch import Tensor
 from mmops.backends.cpu import backend
 from mmops.backends.cpu._points.containment import (
     BLOCK,
+    WORD,
     WORK_PER_POINT,
     Scene,
     find_in_block,
@@ -41,7 +42,7 @@ def _marked(result: Tensor, points: Tensor, boxes: Tensor) -> Tensor:
 def _mark(queue: Array, result: Array, scene: Scene, every_box: bool) -> None:
     (batch, count, _), boxes = scene.points.shape, scene.boxes.shape[1]
     blocks, columns = -(-count // BLOCK), boxes if every_box else 1
-    index, found, slabs = indices(index_size(scene)), indices(BLOCK), alike(scene.spans, 2 * BLOCK)
+    index, found, slabs = indices(index_size(scene)), indices(BLOCK), alike(scene.spans, 2 * WORD)
     task = take(queue)
     while task < batch * blocks:
         cloud, block = task // blocks, task % blocks

@@ -18,13 +18,15 @@ from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import Array, as_array
 from mmops.backends.cpu._runtime.scratch import alike, clear
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
-from mmops.backends.cpu._simd import lowest_bit
+from mmops.backends.cpu._simd import LANES, lowest_bit, prefetch
 
-BLOCK = 4096
+WORD = 64
+BLOCK = WORD * WORD  # One word can then tell which words of a row have a bit.
 WORK_PER_POINT = 60
 _SLABS = 64
 _ROWS = 2 * (_SLABS + 1)
 _SAMPLED_POINTS = 256
+_POINTS_AHEAD = 256
 # The columns of a prepared box.
 X, Y, BOTTOM, DX, DY, DZ, COS, SIN = range(8)
 
@@ -111,15 +113,20 @@ def index_size(scene: Scene) -> int:
 
 @step
 def index_block(index: Array, slabs: Array, scene: Scene, cloud: int, block: int) -> None:
-    """`slabs` is scratch for `2 * BLOCK` int32."""
+    """`slabs` is scratch for `2 * WORD` int32."""
     words, points = len(index) // _ROWS, scene.points[cloud, block * BLOCK : (block + 1) * BLOCK]
-    x_grid, y_grid, xyz = scene.grids[cloud, 0], scene.grids[cloud, 1], scene.xyz[cloud, 3 * block * BLOCK :]
-    for at in range(len(points)):  # Apart from the next loop, this one is vectorised.
-        slabs[at], slabs[BLOCK + at] = _slab(xyz[3 * at], x_grid), _slab(xyz[3 * at + 1], y_grid)
+    x_grid, y_grid = scene.grids[cloud, 0], scene.grids[cloud, 1]
     clear(index)
-    for at in range(len(points)):
-        index[np.uint64((slabs[at] + 1) * words + (at >> 6))] |= 1 << (at & 63)
-        index[np.uint64((slabs[BLOCK + at] + _SLABS + 2) * words + (at >> 6))] |= 1 << (at & 63)
+    for first in range(0, len(points), WORD):
+        xyz, count = scene.xyz[cloud, 3 * (block * BLOCK + first) :], min(len(points) - first, WORD)
+        for ahead in range(3 * _POINTS_AHEAD, 3 * (_POINTS_AHEAD + WORD), LANES):
+            prefetch(xyz, ahead)
+        for at in range(count):  # Apart from the next loop, this one is vectorised.
+            slabs[at], slabs[WORD + at] = _slab(xyz[3 * at], x_grid), _slab(xyz[3 * at + 1], y_grid)
+        x_start, y_start = words + first // WORD, (_SLABS + 2) * words + first // WORD
+        for at in range(count):
+            index[np.uintp(x_start + slabs[at] * words)] |= 1 << at
+            index[np.uintp(y_start + slabs[WORD + at] * words)] |= 1 << at
     # The rows of y start from all the points, which the difference of two rows cancels.
     for row in range(1, _ROWS):
         earlier, later = index[(row - 1) * words : row * words], index[row * words : (row + 1) * words]
@@ -138,7 +145,7 @@ def index_clouds(scene: Scene) -> Array:
 @kernel
 def _index_clouds(queue: Array, indexes: Array, scene: Scene) -> None:
     batch, blocks, _ = indexes.shape
-    slabs, task = alike(scene.spans, 2 * BLOCK), take(queue)
+    slabs, task = alike(scene.spans, 2 * WORD), take(queue)
     while task < batch * blocks:
         index_block(indexes[task // blocks, task % blocks], slabs, scene, task // blocks, task % blocks)
         task = take(queue)
@@ -159,13 +166,18 @@ def find_in_block(found: Array, index: Array, scene: Scene, cloud: int, block: i
     left, right = index[span[0, 0] * words :], index[span[0, 1] * words :]
     near, far = index[span[1, 0] * words :], index[span[1, 1] * words :]
     length, width, bottom, top = box[DX], box[DY], box[BOTTOM], box[BOTTOM] + box[DZ]
-    count = 0
-    for word in range(words):
+    count = occupied = 0
+    for word in range(
+        min(words, WORD)
+    ):  # Most have no candidate, and a branch for each would be mispredicted.
+        occupied |= int((left[word] ^ right[word]) & (near[word] ^ far[word]) != 0) << word
+    while occupied:
+        word, occupied = lowest_bit(occupied), occupied & (occupied - 1)
         candidates = (left[word] ^ right[word]) & (near[word] ^ far[word])
         while candidates:
             bit = lowest_bit(candidates)
             candidates ^= 1 << bit
-            at = block * BLOCK + word * 64 + bit
+            at = block * BLOCK + word * WORD + bit
             along, across = local_offsets(points[at], box)
             found[count], z = at, points[at, 2]
             count += (abs(along) < length / 2) & (abs(across) < width / 2) & (z >= bottom) & (z <= top)
