@@ -1,5 +1,6 @@
 """Random calls of the sparse, StyleGAN, text and motion kernels, against the reference."""
 
+import functools
 import math
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 from mmops import ops
+from mmops.backends.cpu._simd import streaming
 from mmops.ops._flood import flood_labels
 from mmops.ops.correlation import correlation
 from mmops.ops.sparse_conv import sparse_convolution
@@ -104,6 +106,18 @@ def test_upfirdn2d(seed, shape, taps, up, down, padding, dtype):
     assume(shape[3] * up[0] + sum(padding[:2]) >= taps[-1] and shape[2] * up[1] + sum(padding[2:]) >= taps[0])
     maps, filter = torch.randn(shape, dtype=dtype), torch.randn(taps)
     assert_as_reference(lambda: ops.upfirdn2d(maps, filter, up, down, padding, gain=1.5), maps)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
+@pytest.mark.parametrize("width", [208, 127, 16])
+@pytest.mark.parametrize(("up", "down"), [(1, 1), (2, 1), (1, 2), (2, 3), (3, 1)])
+@pytest.mark.parametrize("streams_from", [0, 1 << 40], ids=["streamed", "cached"])
+def test_upfirdn2d_of_long_rows(monkeypatch, streams_from, up, down, width, dtype):
+    torch.manual_seed(0)
+    monkeypatch.setattr(streaming, "_LEAST_BYTES", streams_from)
+    maps, filter = torch.randn(1, 2, 5, width, dtype=dtype), torch.randn(4, 4)
+    for padding in ([2, 1, 2, 1], [1, 1, 1, 1]):
+        assert_as_reference(functools.partial(ops.upfirdn2d, maps, filter, up, down, padding), maps)
 
 
 @for_all(

@@ -24,20 +24,20 @@ from mmops.backends.cpu._runtime.scratch import clear, scratch
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 from mmops.backends.cpu._simd import (
     LANES,
-    interleave,
-    load,
+    deinterleave,
     load_first,
+    prefetch,
     splat,
-    store,
     store_first,
     whole_vectors,
 )
-from mmops.backends.cpu._simd.blocks import add_scaled, over_channels, store_block
-from mmops.backends.cpu._simd.streaming import copy_out, finish_streaming, is_worth_streaming
+from mmops.backends.cpu._simd.blocks import Block, add_scaled, interleave_blocks, over_channels
+from mmops.backends.cpu._simd.streaming import finish_streaming, is_worth_streaming, store_out
 
 Pair = Sequence[int]
 
 _STAGED_FLOATS = 1 << 15  # A band stays in the second cache.
+_ROWS_AHEAD, _FLOATS_AHEAD = 2, 1024
 
 
 class _Axis(NamedTuple):
@@ -112,22 +112,29 @@ def _resample(queue: Array, input: Array, weights: Array, result: Array, plan: _
     bands, staged_rows = -(-y.result // rows_per_task), (plan.band - 1) * y.stride + y.span
     staged = scratch(input, staged_rows * row_floats + LANES)
     groups = whole_vectors(-(-x.result // x.phases))
-    sums, line = scratch(input, x.phases * groups), scratch(input, x.phases * groups)
+    sums, is_direct = scratch(input, x.phases * groups), x.phases <= 2
     clear(staged)  # The padding at the sides stays.
     task = take(queue)
     while task < len(input) // (y.length * x.length) * bands:
         plane, band = task // bands, task % bands
-        for row in range(staged_rows):
-            source = y.first + band * plan.band * y.stride + row
-            at = (plane * y.length + source) * x.length if 0 <= source < y.length else -1
-            _stage_row(staged, row * row_floats, input, at, plan)
+        ready = 0
         for row in range(min(rows_per_task, y.result - band * rows_per_task)):
+            # Rows are staged just ahead of their use, so that the sums hide the wait for memory.
+            while ready < min(row // y.phases * y.stride + y.span + _ROWS_AHEAD, staged_rows):
+                source = y.first + band * plan.band * y.stride + ready
+                at = (plane * y.length + source) * x.length if 0 <= source < y.length else -1
+                for ahead in range(_FLOATS_AHEAD, _FLOATS_AHEAD + x.length, LANES):
+                    prefetch(input, at + ahead)
+                _stage_row(staged, ready * row_floats, input, at, plan)
+                ready += 1
             target = (plane * y.result + band * rows_per_task + row) * x.result
             origin, phase = row // y.phases * y.stride * row_floats, row % y.phases * x.phases
-            for own in range(x.phases):
-                _filter(groups, (sums, own * groups, staged, origin, phase + own, weights, plan))
-            _interleave_phases(line, sums, groups, x.phases)
-            copy_out(result, target, line if x.phases > 1 else sums, x.result, streams)
+            for own in range(1 if is_direct else x.phases):
+                line = result[target : target + x.result] if is_direct else sums[own * groups :]
+                _filter(groups, (line, streams & is_direct, staged, origin, phase + own, weights, plan))
+            for own in range(0 if is_direct else x.phases):
+                for group in range((x.result - own + x.phases - 1) // x.phases):
+                    result[np.uintp(target + group * x.phases + own)] = sums[np.uintp(own * groups + group)]
         task = take(queue)
     finish_streaming()
 
@@ -143,6 +150,11 @@ def _stage_row(staged: Array, start: int, input: Array, at: int, plan: _Plan) ->
             for column in range(begin, end, LANES):
                 values = load_first(input, at + first + column, end - column if at >= 0 else 0)
                 store_first(staged, target + column, values, end - column)
+        elif x.stride == 2:
+            for column in range(begin, end, LANES):
+                source, count = at + first + 2 * column, 2 * (end - column) - 1
+                pair = load_first(input, source, count), load_first(input, source + LANES, count - LANES)
+                store_first(staged, target + column, deinterleave(pair[0], pair[1])[0], end - column)
         else:
             for column in range(begin, end):
                 staged[target + column] = input[at + first + column * x.stride]
@@ -150,29 +162,24 @@ def _stage_row(staged: Array, start: int, input: Array, at: int, plan: _Plan) ->
 
 @over_channels
 def _filter(load_block: Step, fill_block: Step) -> Step:
-    """Put one phase of a row at `sums[at]`."""
+    """Put one phase of a row into `line`; or, if it has two phases, both in turn."""
 
     @step
-    def filter_block(group: int, _: int, args: tuple[Array, int, Array, int, int, Array, _Plan]) -> None:
-        sums, at, staged, origin, phase, weights, plan = args
+    def sum_taps(staged: Array, origin: int, phase: int, weights: Array, plan: _Plan) -> Block:
         block = fill_block(splat(staged, 0))
         for tap in range(plan.starts[np.uintp(phase)], plan.starts[np.uintp(phase + 1)]):
-            values = load_block(staged, origin + group + plan.offsets[np.uintp(tap)], LANES)
+            values = load_block(staged, origin + plan.offsets[np.uintp(tap)], LANES)
             block = add_scaled(block, values, weights[np.uintp(tap)])
-        store_block(sums, at + group, block)
+        return block
+
+    @step
+    def filter_block(group: int, _: int, args: tuple[Array, bool, Array, int, int, Array, _Plan]) -> None:
+        line, streams, staged, origin, phase, weights, plan = args
+        block = sum_taps(staged, origin + group, phase, weights, plan)
+        if plan.x.phases == 2:
+            odd = sum_taps(staged, origin + group, phase + 1, weights, plan)
+            store_out(line, 2 * group, interleave_blocks(block, odd), streams)
+        else:
+            store_out(line, group, block, streams)
 
     return filter_block
-
-
-@step
-def _interleave_phases(line: Array, sums: Array, groups: int, phases: int) -> None:
-    """Each phase has `groups` floats of `sums`. A single one needs no `line`."""
-    if phases == 2:
-        for group in range(0, groups, LANES):
-            low, high = interleave(load(sums, group), load(sums, groups + group))
-            store(line, 2 * group, low)
-            store(line, 2 * group + LANES, high)
-    elif phases > 2:
-        for phase in range(phases):
-            for group in range(groups):
-                line[np.uintp(group * phases + phase)] = sums[np.uintp(phase * groups + group)]

@@ -28,10 +28,12 @@ from mmops.backends.cpu._simd.codegen import (
     emit_fma,
     emit_load,
     emit_prefix_mask,
+    emit_shuffle,
     emit_splat,
     emit_store,
     vector_of,
 )
+from mmops.backends.cpu._simd.lanes import IN_TURN
 from mmops.backends.cpu._simd.vectors import Vector
 
 Block: TypeAlias = tuple[Vector, ...]
@@ -94,6 +96,19 @@ def add_scaled(typer: Typer, sums: Type, block: Type, weight: Type) -> Lowering:
         return cgutils.pack_array(builder, [emit_fma(builder, each, weights, total) for total, each in pairs])
 
     return sums(sums, block, sums.dtype.dtype), generate
+
+
+@intrinsic
+def interleave_blocks(typer: Typer, even: Type, odd: Type) -> Lowering:
+    """Return the block, twice as long, whose elements come from the two in turn."""
+
+    def generate(context: Context, builder: Builder, _: Signature, args: Values) -> Value:
+        pairs = zip(*(cgutils.unpack_tuple(builder, each) for each in args), strict=True)
+        return cgutils.pack_array(
+            builder, [emit_shuffle(builder, half, *pair) for pair in pairs for half in IN_TURN]
+        )
+
+    return types.UniTuple(even.dtype, 2 * len(even))(even, odd), generate
 
 
 @intrinsic

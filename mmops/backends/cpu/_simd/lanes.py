@@ -31,6 +31,8 @@ from mmops.backends.cpu._simd.codegen import (
 )
 
 _EVEN, _ODD = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
+# The two shuffles that interleave two vectors.
+IN_TURN = [[at // 2 + at % 2 * LANES for at in range(first, first + LANES)] for first in (0, LANES)]
 
 
 def _two_shuffles(vector: Type, *shuffles: Iterable[int]) -> Lowering:
@@ -51,8 +53,7 @@ def deinterleave(typer: Typer, low: Type, high: Type) -> Lowering:
 @intrinsic
 def interleave(typer: Typer, even: Type, odd: Type) -> Lowering:
     """Undo `deinterleave`."""
-    lanes = [at // 2 + at % 2 * LANES for at in range(2 * LANES)]
-    return _two_shuffles(even, lanes[:LANES], lanes[LANES:])
+    return _two_shuffles(even, *IN_TURN)
 
 
 @intrinsic

@@ -9,7 +9,20 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from mmops.backends.cpu._simd.codegen import INT32, Builder, Context, Lowering, Signature, Type, Typer, Values
+from mmops.backends.cpu._simd.codegen import (
+    INT32,
+    LANES,
+    Builder,
+    Context,
+    Lowering,
+    Signature,
+    Type,
+    Typer,
+    Value,
+    Values,
+    emit_prefix_mask,
+    emit_store,
+)
 
 _LINE_BYTES = 64
 _LINE = ir.VectorType(INT32, _LINE_BYTES // 4)
@@ -18,6 +31,43 @@ _LEAST_BYTES = 16 << 20  # The next layer would find a smaller result in the cac
 
 def is_worth_streaming(result: Tensor) -> bool:
     return result.nbytes >= _LEAST_BYTES
+
+
+def _emit_stream(builder: Builder, value: Value, address: Value) -> None:
+    store = builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=_LINE_BYTES)
+    store.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+
+
+@intrinsic
+def store_out(typer: Typer, target: Type, at: Type, block: Type, streams: Type) -> Lowering:
+    """Store as much of a block as fits in `target`. Whole lines go past the caches if it `streams`."""
+
+    def generate(context: Context, builder: Builder, _: Signature, args: Values) -> None:
+        into, first, vectors, may_stream = args
+        fields, number = context.make_array(target)(context, builder, into), first.type
+        starts = [builder.add(first, number(vector * LANES)) for vector in range(len(block))]
+        parts = list(zip(starts, cgutils.unpack_tuple(builder, vectors), strict=True))
+        fits = builder.icmp_signed("<=", builder.add(starts[-1], number(LANES)), fields.nitems)
+        in_line = builder.and_(
+            builder.ptrtoint(builder.gep(fields.data, [first]), number), number(_LINE_BYTES - 1)
+        )
+        may_stream = builder.and_(may_stream, builder.icmp_unsigned("==", in_line, number(0)))
+        with builder.if_else(fits, likely=True) as (whole, clipped):
+            with whole, builder.if_else(may_stream) as (past, through):
+                with past:
+                    for start, vector in parts:
+                        _emit_stream(builder, vector, builder.gep(fields.data, [start]))
+                with through:
+                    for start, vector in parts:
+                        emit_store(context, builder, target, into, start, vector)
+            with clipped:
+                for start, vector in parts:
+                    mask = emit_prefix_mask(builder, builder.sub(fields.nitems, start))
+                    emit_store(context, builder, target, into, start, vector, mask)
+
+    if target.dtype != block.dtype.dtype:
+        return None
+    return types.none(target, types.intp, block, types.boolean), generate
 
 
 @intrinsic
@@ -45,8 +95,7 @@ def copy_out(typer: Typer, target: Type, at: Type, source: Type, count: Type, st
                     builder.gep(builder.bitcast(each, _LINE.as_pointer()), [line.index])
                     for each in (to, since)
                 )
-                store = builder.store(builder.load(old, align=1), new, align=_LINE_BYTES)
-                store.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+                _emit_stream(builder, builder.load(old, align=1), new)
             with through:
                 cgutils.raw_memcpy(builder, to, since, size, 1)
 
