@@ -97,7 +97,7 @@ def test_assign_score_withk(seed, batch, channels, centres, k, bank):
 
 @for_all(
     points=POINTS | st.just(30_000),
-    columns=st.integers(3, 12),
+    columns=st.integers(3, 12) | st.just(35),
     size=st.tuples(*[st.sampled_from([1e-5, 0.125, 0.3, 3])] * 3),
     limits=st.tuples(st.integers(1, 6), st.integers(1, 40) | st.just(10**6)),
     dtype=DTYPES,
@@ -106,6 +106,7 @@ def test_assign_score_withk(seed, batch, channels, centres, k, bank):
 @example(
     seed=0, points=30_000, columns=4, size=(0.125,) * 3, limits=(6, 10**6), dtype=torch.float32, spoilt=0
 )
+@example(seed=0, points=700, columns=35, size=(0.3,) * 3, limits=(2, 200), dtype=torch.float64, spoilt=0)
 def test_voxelization(seed, points, columns, size, limits, dtype, spoilt):
     torch.manual_seed(seed)
     cloud, bounds = spoil(lattice(points, columns, dtype=dtype), spoilt), [-1.5, -2, -1, 1.5, 2, 1]

@@ -14,12 +14,15 @@ from mmops.backends.cpu import backend
 from mmops.backends.cpu._points.grouping import integers, numbered
 from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import WIDE_DTYPES, Array, as_array, empty, flat
+from mmops.backends.cpu._runtime.processor import HAS_WIDE_REGISTERS
 from mmops.backends.cpu._runtime.scratch import alike, clear, indices
 from mmops.backends.cpu._runtime.threads import run_parts, run_tasks, take, thread_count
-from mmops.backends.cpu._simd import prefetch
+from mmops.backends.cpu._simd import LANES, load_first, prefetch, store_first
 
 _POINTS_PER_TASK, _BATCH = 4096, 256
 _WORK_PER_POINT = 30
+_RUN_BITS = 6
+_RUN = 1 << _RUN_BITS  # Voxels.
 
 
 class Grid(NamedTuple):
@@ -61,7 +64,8 @@ def voxelization(
     voxels = empty((len(firsts), max_points, rows.shape[1]), points.dtype)
     coors, counts = empty((len(firsts), 3), torch.int32), empty((len(firsts),), torch.int32)
     arrays = flat(voxels), as_array(coors), flat(counts), rows, groups, firsts
-    run_parts(_fill, thread_count(work + voxels.numel()), len(firsts), *arrays, grid, max_points)
+    threads = thread_count(work + voxels.numel())
+    run_tasks(_fill, threads, *arrays, grid, max_points, threads)
     return voxels, coors, counts
 
 
@@ -112,8 +116,7 @@ def _find_keys(begin: int, end: int, keys: Array, points: Array, grid: Grid) -> 
 
 @kernel
 def _fill(
-    begin: int,
-    end: int,
+    queue: Array,
     voxels: Array,
     coors: Array,
     counts: Array,
@@ -122,29 +125,57 @@ def _fill(
     firsts: Array,
     grid: Grid,
     room: int,
+    tasks: int,
 ) -> None:
-    """Pick out the points of the voxels `begin` to `end`, and put each straight into its place."""
-    columns, own, places = points.shape[1], indices(_BATCH), indices(_BATCH)
-    clear(voxels[begin * room * columns : end * room * columns])
-    clear(counts[begin:end])
-    for start in range(0, len(groups), _BATCH):
-        count = kept = 0
-        for point in range(start, min(start + _BATCH, len(groups))):
-            own[np.uintp(count)] = point
-            count += int(np.uintp(groups[np.uintp(point)] - begin) < np.uintp(end - begin))
-        for at in range(count):
-            prefetch(counts, groups[np.uintp(own[at])])
-        for at in range(count):
-            voxel = np.uintp(groups[np.uintp(own[at])])
-            slot = counts[voxel]
-            place = (int(voxel) * room + slot) * columns
-            prefetch(voxels, place)
-            own[np.uintp(kept)], places[np.uintp(kept)] = own[at], place
-            counts[voxel], kept = slot + (slot < room), kept + (slot < room)
-        for at in range(kept):
-            source, target = points[np.uintp(own[at])], voxels[np.uintp(places[at]) :]
-            target[0], target[1], target[2] = source[0], source[1], source[2]
-            for column in range(3, columns):
-                target[column] = source[column]
-    for at in range(begin, end):
-        coors[at, 0], coors[at, 1], coors[at, 2] = _cell_of(points[np.uintp(firsts[at])], grid)
+    """A task picks out the points of its voxels, and puts each straight into its place.
+
+    The voxels that appear first hold most points, so runs of them are dealt in turn. A run is cleared when
+    its first point comes, which then finds it in the cache.
+    """
+    size, own, places = room * points.shape[1], indices(_BATCH), indices(_BATCH)
+    owners, task = indices((len(firsts) >> _RUN_BITS) + 2), take(queue)
+    for run in range(len(owners)):
+        owners[run] = (run - 1) % tasks if run else -1  # The first stands for no voxel.
+    while task < tasks:
+        fresh = task * _RUN
+        for start in range(0, len(groups), _BATCH):
+            while fresh < len(firsts) and firsts[fresh] < start + _BATCH:
+                clear(voxels[fresh * size : (fresh + _RUN) * size])
+                for at in range(fresh, min(fresh + _RUN, len(firsts))):
+                    coors[at, 0], coors[at, 1], coors[at, 2] = _cell_of(points[np.uintp(firsts[at])], grid)
+                    counts[at] = 0
+                fresh += tasks * _RUN
+            count = 0
+            for point in range(start, min(start + _BATCH, len(groups))):
+                own[np.uintp(count)] = point
+                count += owners[np.uintp((groups[np.uintp(point)] >> _RUN_BITS) + 1)] == task
+            _place(voxels, counts, points, groups, own[:count], places, room)
+        task = take(queue)
+
+
+@step
+def _place(
+    voxels: Array, counts: Array, points: Array, groups: Array, own: Array, places: Array, room: int
+) -> None:
+    """Append the `own` points to their voxels, while those have room."""
+    columns, kept = points.shape[1], 0
+    for at in range(len(own)):
+        prefetch(counts, groups[np.uintp(own[at])])
+    for at in range(len(own)):
+        voxel = np.uintp(groups[np.uintp(own[at])])
+        slot = counts[voxel]
+        place = (int(voxel) * room + slot) * columns
+        prefetch(voxels, place)
+        own[np.uintp(kept)], places[np.uintp(kept)] = own[at], place
+        counts[voxel], kept = slot + (slot < room), kept + (slot < room)
+    if HAS_WIDE_REGISTERS:
+        for column in range(0, columns, LANES):
+            for at in range(kept):
+                values = load_first(points[np.uintp(own[at])], column, columns - column)
+                store_first(voxels, places[at] + column, values, columns - column)
+        return
+    for at in range(kept):
+        source, target = points[np.uintp(own[at])], voxels[np.uintp(places[at]) :]
+        target[0], target[1], target[2] = source[0], source[1], source[2]
+        for column in range(3, columns):
+            target[column] = source[column]

@@ -20,7 +20,7 @@ _HALF = np.uint64(32)
 _KEYS_AHEAD, _ROWS_AHEAD = 32, 8
 _FLOATS_PER_LINE = 16
 # Keys whose entries are fetched together, before any is looked up.
-KEYS_PER_BATCH = 64
+KEYS_PER_BATCH = 128
 _ROOMY_SLOTS = 1 << 19
 
 
