@@ -167,9 +167,8 @@ def find_in_block(found: Array, index: Array, scene: Scene, cloud: int, block: i
     near, far = index[span[1, 0] * words :], index[span[1, 1] * words :]
     length, width, bottom, top = box[DX], box[DY], box[BOTTOM], box[BOTTOM] + box[DZ]
     count = occupied = 0
-    for word in range(
-        min(words, WORD)
-    ):  # Most have no candidate, and a branch for each would be mispredicted.
+    # Most words have no candidate, and a branch for each would be mispredicted.
+    for word in range(min(words, WORD)):
         occupied |= int((left[word] ^ right[word]) & (near[word] ^ far[word]) != 0) << word
     while occupied:
         word, occupied = lowest_bit(occupied), occupied & (occupied - 1)
