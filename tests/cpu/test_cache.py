@@ -71,10 +71,11 @@ def test_a_damaged_file_is_replaced(folder, length):
     assert [how(adder(3), 3) for _ in range(2)] == ["compiled", "loaded"]
 
 
-def test_a_file_that_names_a_module_which_is_gone_is_replaced(folder):
+@pytest.mark.parametrize("module", ["mmops_renamed", "mmops"])
+def test_a_file_that_names_a_class_which_is_gone_is_replaced(folder, module):
     how(adder(6), 6)
     (file,) = folder.iterdir()
-    pickled = b"cmmops_renamed\nBox\n."
+    pickled = f"c{module}\nBox\n.".encode()
     file.write_bytes(cache._digest(pickled) + pickled)
     assert [how(adder(6), 6) for _ in range(2)] == ["compiled", "loaded"]
 

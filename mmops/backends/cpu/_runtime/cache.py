@@ -63,8 +63,8 @@ class KernelCache(NullCache):
 
     def load_overload(self, signature: object, context: object) -> CompileResult | None:
         for folder in folders():
-            # A payload may name a class by a module that has since been renamed.
-            with contextlib.suppress(OSError, ImportError):
+            # A payload may name a class that has since been renamed or moved.
+            with contextlib.suppress(OSError, ImportError, AttributeError):
                 stored = (folder / "".join(self._name(signature))).read_bytes()
                 seal, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
                 if seal == _digest(payload):
