@@ -20,21 +20,11 @@ from mmops.backends.cpu._runtime.jit import kernel, step
 from mmops.backends.cpu._runtime.memory import Array, empty, flat
 from mmops.backends.cpu._runtime.scratch import alike
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
-from mmops.backends.cpu._sparse.keys import (
-    Axis,
-    Fields,
-    fields_for,
-    is_rising,
-    pack,
-    reach_along,
-    scaled,
-    sort_keys,
-    unpack,
-)
+from mmops.backends.cpu._sparse.keys import Axis, fields_for, reach_along, scaled, sorted_keys, unpack
 
 _BATCH = 1024
 # They end the keys that are searched, so that a walk may look ahead.
-_STOPS = np.full(4, 1 << 62, np.int64)
+_STOPS, _STOP = 4, 1 << 62
 _WORK_PER_SEARCH = 100  # In multiply-adds.
 
 
@@ -130,16 +120,16 @@ def _mirror(target: Side, source: Side, tap: int, opposite: int) -> None:
 @kernel
 def _link(queue: Array, coarse: Side, fine: Side, lines: Lines) -> None:
     """A task owns a line of taps in both tables. Rows come in any order, so no less could be its own."""
-    hits, line = (
-        _Hits(alike(fine.keys, _BATCH), alike(fine.keys, _BATCH)),
-        len(lines.offsets) - 1 - take(queue),
-    )
+    hits = _Hits(alike(fine.keys, _BATCH), alike(fine.keys, _BATCH))
+    stopped, line = alike(fine.keys, len(fine.keys) + _STOPS), len(lines.offsets) - 1 - take(queue)
+    for at in range(len(stopped)):
+        stopped[at] = fine.keys[at] if at < len(fine.keys) else _STOP
     while line >= 0:  # The last of mirrored lines have the most links.
         first_tap = line * lines.length
         taps = min(lines.length, lines.taps - first_tap)
         _unlink(coarse, first_tap, taps)
         _unlink(fine, first_tap, taps)
-        _link_line(hits, coarse, fine, lines, first_tap, taps)
+        _link_line(hits, coarse, Side(stopped, fine.rows, fine.table), lines, first_tap, taps)
         for tap in range(first_tap, first_tap + taps * lines.mirrored):
             _mirror(coarse, fine, tap, 2 * lines.taps - tap)
             _mirror(fine, coarse, tap, 2 * lines.taps - tap)
@@ -148,19 +138,6 @@ def _link(queue: Array, coarse: Side, fine: Side, lines: Lines) -> None:
             for row in range(len(fine.rows)):
                 coarse.table[np.uintp(centre + row)] = fine.table[np.uintp(centre + row)] = row
         line = len(lines.offsets) - 1 - take(queue)
-
-
-def _sorted_keys(indices: Tensor, batch_size: int, shape: list[int], fields: Fields) -> tuple[Array, Array]:
-    """Return the sites' keys in order, and the row of each. A bad site raises."""
-    sites = indices if indices.dtype == torch.int32 else indices.clamp(-1, 2**31 - 1).int()
-    keys, rows = np.empty(len(sites), np.int64), None
-    is_valid = pack(keys, flat(sites), fields, np.array([batch_size, *shape], np.int64))
-    if is_valid and not is_rising(keys):
-        rows = sort_keys(keys)
-        is_valid = is_rising(keys)
-    if not is_valid:
-        check_sites(indices, batch_size, shape)
-    return keys, np.arange(len(keys), dtype=np.int64) if rows is None else rows
 
 
 def _lines(axes: list[Axis], mirrored: bool) -> Lines:
@@ -190,10 +167,15 @@ def sparse_rulebook(
     fields = fields_for([batch_size, *sizes])
     columns = fields.shifts[1:].tolist(), fields.masks[1:].tolist(), out_shape, kernel_size, stride, padding
     axes = [Axis(*options, transposed) for options in zip(*columns, dilation, strict=True)]  # type: ignore[call-arg]
-    in_keys, in_rows = out_keys, out_rows = _sorted_keys(indices, batch_size, in_shape, fields)
+    sites = flat(indices if indices.dtype == torch.int32 else indices.clamp(-1, 2**31 - 1).int())
+    in_keys, in_rows, is_valid = sorted_keys(sites, fields, np.array([batch_size, *in_shape], np.int64))
+    if not is_valid:
+        check_sites(indices, batch_size, in_shape)
     if kind == "submanifold":
-        out_sites = indices.to(torch.int32, copy=True)
+        out_keys, out_rows, out_sites = in_keys, in_rows, empty(indices.shape, torch.int32)
+        flat(out_sites)[:] = sites  # Torch would wake its threads for this.
     else:
+        out_keys = in_keys
         for axis in reversed(axes):
             out_keys = reach_along(out_keys, axis)
         out_rows = np.arange(len(out_keys), dtype=np.int64)
@@ -205,7 +187,6 @@ def sparse_rulebook(
     coarse, fine = (inputs, outputs) if transposed else (outputs, inputs)
     if max(stride) > 1:
         coarse = coarse._replace(keys=scaled(coarse.keys, fields, np.array([1, *stride], np.int64)))
-    fine = fine._replace(keys=np.concatenate([fine.keys, _STOPS]))
     lines = _lines(axes, mirrored=kind == "submanifold" and taps % 2 == 1)
     threads = thread_count(len(coarse.keys) * len(lines.offsets) * _WORK_PER_SEARCH)
     run_tasks(_link, min(threads, len(lines.offsets)), coarse, fine, lines)

@@ -45,59 +45,88 @@ def fields_for(sizes: Sequence[int]) -> Fields:
     return Fields(np.array(shifts, np.int64), np.array([(1 << width) - 1 for width in widths], np.int64))
 
 
+def sorted_keys(sites: Array, fields: Fields, sizes: Array) -> tuple[Array, Array, bool]:
+    """Return the keys in order, the row of each, and whether the sites are distinct and within `sizes`."""
+    keys, rows, is_inside, is_rising = _sort(sites, fields, sizes)
+    if is_inside and not is_rising:  # They are too long to carry their rows, or else one is repeated.
+        order = keys.argsort()
+        keys, rows = keys[order], rows[order]
+        is_rising = (keys[1:] > keys[:-1]).all()
+    return keys, rows, is_inside and is_rising
+
+
 @kernel
-def pack(keys: Array, sites: Array, fields: Fields, sizes: Array) -> bool:
+def _sort(sites: Array, fields: Fields, sizes: Array) -> tuple[Array, Array, bool, bool]:
+    count = len(sites) // len(sizes)
+    keys, rows = indices(count), indices(count)
+    if len(sizes) == 4:  # With a constant number of columns, sites are read as vectors.
+        is_inside = _pack(keys, sites, fields, sizes, 4)
+    else:
+        is_inside = _pack(keys, sites, fields, sizes, len(sizes))
+    key_bits, row_bits = fields.shifts[0] + _bit_length(sizes[0] - 1), _bit_length(count)
+    if is_inside and key_bits + row_bits < 64 and not _is_rising(keys):
+        _radix_sort(keys, rows, indices(2 << _DIGIT_BITS), key_bits, row_bits)
+    else:
+        for row in range(count):
+            rows[row] = row
+    return keys, rows, is_inside, _is_rising(keys)
+
+
+@step
+def _pack(keys: Array, sites: Array, fields: Fields, sizes: Array, columns: int) -> bool:
     """Fill `keys`, and tell whether every site is within `sizes`."""
-    columns, is_inside = len(sizes), True
-    clear(keys)
-    for column in range(columns):
-        shift, highest = fields.shifts[column], np.uint32(0)
-        for row in range(len(keys)):
-            position = np.uint32(sites[np.uintp(row * columns + column)])
-            keys[row] |= int(position) << shift
-            highest = max(highest, position)
-        is_inside &= highest < sizes[column]
+    is_inside = True
+    for row in range(len(keys)):
+        key = 0
+        for column in range(columns):
+            position = int(np.uint32(sites[np.uintp(row * columns + column)]))
+            key |= position << fields.shifts[column]
+            is_inside &= position < sizes[column]
+        keys[row] = key
     return is_inside
 
 
-def is_rising(keys: Array) -> bool:
-    return bool((keys[1:] > keys[:-1]).all())
+@step
+def _is_rising(keys: Array) -> bool:
+    is_rising = True
+    for at in range(len(keys) - 1):
+        is_rising &= keys[np.uintp(at)] < keys[np.uintp(at + 1)]
+    return is_rising
 
 
-def sort_keys(keys: Array) -> Array:
-    """Sort in place, and return the row that each key came from."""
-    key_bits, row_bits = int(keys.max()).bit_length(), len(keys).bit_length()
-    if key_bits + row_bits > 63:
-        rows = keys.argsort()
-        keys[:] = keys[rows]
-        return rows
-    return _radix_sort(keys, max(key_bits, 1), row_bits)
+@step
+def _bit_length(number: int) -> int:
+    bits = 0
+    while number >> bits > 0:
+        bits += 1
+    return bits
 
 
-@kernel
-def _radix_sort(keys: Array, key_bits: int, row_bits: int) -> Array:
-    """A key carries its row in its low bits, so that a pass moves one word."""
+@step
+def _radix_sort(keys: Array, rows: Array, tallies: Array, key_bits: int, row_bits: int) -> None:
+    """A key carries its row in its low bits, so that a pass moves one word. It also counts the next digit."""
     passes = (key_bits + _DIGIT_BITS - 1) // _DIGIT_BITS
     width = (key_bits + passes - 1) // passes
-    rows, starts, mask = indices(len(keys)), indices(1 << width), (1 << width) - 1
+    starts, counts, mask = tallies[: 1 << width], tallies[1 << width : 2 << width], (1 << width) - 1
     source, target = keys, rows
+    clear(counts)
     for row in range(len(keys)):
+        counts[np.uintp(keys[row] & mask)] += 1
         keys[row] = keys[row] << row_bits | row
     for turn in range(passes):
         shift, start = row_bits + turn * width, 0
-        clear(starts)
-        for at in range(len(keys)):
-            starts[np.uintp(source[at] >> shift & mask)] += 1
         for digit in range(len(starts)):
-            starts[digit], start = start, start + starts[digit]
+            starts[digit], start, counts[digit] = start, start + counts[digit], 0
         for at in range(len(keys)):
             word = source[at]
-            place = starts[np.uintp(word >> shift & mask)]
-            target[np.uintp(place)], starts[np.uintp(word >> shift & mask)] = word, place + 1
+            digits = word >> shift
+            place = starts[np.uintp(digits & mask)]
+            target[np.uintp(place)], starts[np.uintp(digits & mask)] = word, place + 1
+            if turn + 1 < passes:
+                counts[np.uintp(digits >> width & mask)] += 1
         source, target = target, source
     for at in range(len(keys)):
         keys[at], rows[at] = source[at] >> row_bits, source[at] & (1 << row_bits) - 1
-    return rows
 
 
 @kernel
