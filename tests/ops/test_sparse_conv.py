@@ -217,10 +217,13 @@ def test_memory_follows_the_sites(host_backend):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_the_bits_are_the_same_on_every_run_and_for_any_threads(autocast):
-    x, threads = cloud(5000, 4, [10, 40, 40]), torch.get_num_threads()
+@pytest.mark.parametrize("channels", [(4, 32), (16, 16)], ids=str)
+def test_the_bits_are_the_same_on_every_run_and_for_any_threads(autocast, channels):
+    x, threads = cloud(5000, channels[0], [10, 40, 40]), torch.get_num_threads()
     network = ops.SparseSequential(
-        ops.SubMConv3d(4, 32, 3, bias=False), nn.ReLU(), ops.SparseConv3d(32, 40, 3, 2, bias=False)
+        ops.SubMConv3d(*channels, 3, bias=False),
+        nn.ReLU(),
+        ops.SparseConv3d(channels[1], 40, 3, 2, bias=False),
     )
     runs = []
     try:

@@ -18,8 +18,10 @@ from mmops.backends.cpu._runtime.memory import WIDE_DTYPES, Array, empty, flat
 from mmops.backends.cpu._runtime.scratch import clear, indices
 from mmops.backends.cpu._runtime.threads import run_tasks, take, thread_count
 from mmops.backends.cpu._simd import LANES
+from mmops.backends.cpu._sparse import narrow
 from mmops.backends.cpu._sparse.pairs import Pairs, Sizes, list_pairs
-from mmops.backends.cpu._sparse.products import BLOCK, add_outer_products, add_products, panel_widths
+from mmops.backends.cpu._sparse.partials import TASKS, summed
+from mmops.backends.cpu._sparse.products import SPARE_PAIRS, add_outer_products, add_products, panel_widths
 
 # A tile's input and output rows together, sized for a second-level cache.
 _TILE_BYTES = 192 << 10
@@ -30,13 +32,12 @@ _LEAST_PASS = 32
 # The weights of the taps that one task differentiates, and all partial gradients together.
 _TASK_WEIGHT_BYTES = 112 << 10
 _PARTIAL_BYTES = 16 << 20
-_TASKS = 24  # Fixed, so that the sums do not depend on the number of threads.
 _WORK_PER_ENTRY = 16  # What reading an entry of a table costs, in multiply-adds.
 
 
 @kernel
 def _convolve(queue: Array, output: Array, features: Array, panels: Array, sources: Array, s: Sizes) -> None:
-    pairs = Pairs(indices(s.tile + BLOCK), indices(s.tile + BLOCK))
+    pairs = Pairs(indices(s.tile + SPARE_PAIRS), indices(s.tile + SPARE_PAIRS))
     first = take(queue) * s.tile
     while first < s.out_rows:
         end = min(first + s.tile, s.out_rows)
@@ -63,7 +64,7 @@ def _differentiate_weight(
     pairs_per_pass: int,
 ) -> None:
     """A task takes one of `runs` of the rows and one of `groups` of the taps."""
-    pairs, size = Pairs(indices(s.tile), indices(s.tile)), s.depth * s.width
+    pairs, size = Pairs(indices(s.tile + SPARE_PAIRS), indices(s.tile + SPARE_PAIRS)), s.depth * s.width
     task = take(queue)
     while task < runs * groups:
         run, group = task // groups, task % groups
@@ -87,6 +88,10 @@ def _in_whole_vectors(tensor: Tensor) -> Tensor:
     return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
 
 
+def _without_padding(tensor: Tensor, channels: int) -> Tensor:
+    return tensor if tensor.shape[-1] == channels else tensor[..., :channels].clone()
+
+
 def _plan(features: Tensor, sources: Tensor, width: int) -> tuple[Sizes, int]:
     """Return the sizes and the number of threads. About one tap in eight is linked in a thin scan."""
     (in_rows, depth), (taps, out_rows) = features.shape, sources.shape
@@ -104,7 +109,7 @@ def _product(features: Tensor, weight: Tensor, sources: Tensor) -> Tensor:
     sizes = sizes._replace(tile=-(-sizes.out_rows // tasks))
     output = empty((sizes.out_rows, sizes.width), features.dtype)
     run_tasks(_convolve, threads, flat(output), flat(features), flat(panels), flat(sources), sizes)
-    return output if sizes.width == weight.shape[2] else output[:, : weight.shape[2]].clone()
+    return _without_padding(output, weight.shape[2])
 
 
 def _weight_gradient(grad_output: Tensor, features: Tensor, sources: Tensor) -> Tensor:
@@ -112,17 +117,17 @@ def _weight_gradient(grad_output: Tensor, features: Tensor, sources: Tensor) -> 
     sizes, threads = _plan(features, sources, upstream.shape[1])
     weight_bytes = sizes.taps * sizes.depth * sizes.width * features.itemsize
     groups = min(-(-weight_bytes // _TASK_WEIGHT_BYTES), sizes.taps)
-    runs = max(min(sizes.out_rows // sizes.tile, _PARTIAL_BYTES // weight_bytes, -(-_TASKS // groups)), 1)
+    runs = max(min(sizes.out_rows // sizes.tile, _PARTIAL_BYTES // weight_bytes, -(-TASKS // groups)), 1)
     pairs_per_pass = max(_PASS_BYTES // ((sizes.depth + sizes.width) * features.itemsize), _LEAST_PASS)
     partials = empty((runs, sizes.taps, sizes.depth, sizes.width), features.dtype)
     arrays = flat(partials), flat(features), flat(upstream), flat(sources)
     run_tasks(_differentiate_weight, threads, *arrays, sizes, runs, groups, pairs_per_pass)
-    return partials[..., : grad_output.shape[1]].sum(0)
+    return _without_padding(summed(partials), grad_output.shape[1])
 
 
 @backend.kernel("sparse_convolution", dtypes=WIDE_DTYPES)
 def sparse_convolution(features: Tensor, weight: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
-    return _product(features, weight, sources)
+    return (narrow.convolve if narrow.takes(weight) else _product)(features, weight, sources)
 
 
 @sparse_convolution.backward(deterministic=True)
@@ -134,6 +139,8 @@ def sparse_convolution_backward(
     targets: Tensor,
     needs_grad: tuple[bool, bool],
 ) -> tuple[Tensor | None, Tensor | None]:
+    if all(needs_grad) and narrow.takes(weight):
+        return narrow.differentiate(grad_output, features, weight, targets)
     return (
         _product(grad_output, weight.transpose(1, 2), targets) if needs_grad[0] else None,
         _weight_gradient(grad_output, features, sources) if needs_grad[1] else None,

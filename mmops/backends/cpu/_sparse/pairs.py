@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 
 from mmops.backends.cpu._runtime.jit import step
 from mmops.backends.cpu._runtime.memory import Array
-from mmops.backends.cpu._simd import LANES, lane_bits, lowest_bit, prefetch
+from mmops.backends.cpu._simd import LANES, append_lanes, prefetch
 from mmops.backends.cpu._simd.codegen import (
     MASK_TYPE,
     Builder,
@@ -24,8 +24,6 @@ from mmops.backends.cpu._simd.codegen import (
     Values,
     emit_load,
 )
-
-_WORD = 64  # Entries that are looked at together, so that a branch is mispredicted once for them all.
 
 
 class Sizes(NamedTuple):
@@ -62,48 +60,35 @@ def _is_link(typer: Typer, table: Type, at: Type) -> Lowering:
 
 
 @step
-def _link_bits(table: Array, at: int, count: int) -> int:
-    """Return a bit for each of the next `count` entries, up to a word of them, that is not negative."""
-    bits = 0
-    if count >= _WORD:
-        for lane in range(0, _WORD, LANES):
-            bits |= lane_bits(_is_link(table, at + lane)) << lane
-    else:
-        for lane in range(count):
-            bits |= int(table[at + lane] >= 0) << lane
-    return bits
-
-
-@step
-def fetch_row(features: Array, at: int, s: Sizes) -> None:
-    for channel in range(0, s.depth, LANES):
-        prefetch(features, at + channel)
-
-
-@step
 def list_pairs(
     pairs: Pairs, features: Array, sources: Array, s: Sizes, tap: int, first: int, end: int
 ) -> tuple[int, bool]:
     """List one tap's links to the output rows `first` to `end`.
 
     Returns how many, and whether a source lies past the last input. The linked rows and the next tap's
-    entries start to be fetched, since another core has often just written them.
+    entries start to be fetched, since another core has often just written them. `pairs` needs room for
+    `LANES` more.
     """
-    count, has_strays = 0, False
-    for start in range(first, end, _WORD):
-        bits = _link_bits(sources, tap * s.out_rows + start, end - start)
-        for lane in range(0, _WORD, LANES):
-            prefetch(sources, (tap + 1) * s.out_rows + start + lane)
-        while bits:
-            row, bits = start + lowest_bit(bits), bits & (bits - 1)
-            source = int(sources[np.uintp(tap * s.out_rows + row)])
-            if source < s.in_rows:
-                pairs.inputs[np.uintp(count)], pairs.outputs[np.uintp(count)] = (
-                    source * s.depth,
-                    row * s.width,
-                )
-                count += 1
-                fetch_row(features, source * s.depth, s)
-            else:
-                has_strays = True
-    return count, has_strays
+    entries, rows, linked = sources[tap * s.out_rows :], pairs.outputs, 0
+    whole_end = end - (end - first) % LANES
+    for start in range(first, whole_end, LANES):
+        linked = append_lanes(rows, linked, _is_link(entries, start), start)
+        prefetch(entries, s.out_rows + start)
+    for row in range(whole_end, end):
+        rows[np.uintp(linked)] = row
+        linked += entries[np.uintp(row)] >= 0
+    link = highest = 0
+    while link < linked:
+        row = rows[np.uintp(link)]
+        source = int(entries[np.uintp(row)])
+        pairs.inputs[np.uintp(link)], pairs.outputs[np.uintp(link)] = source * s.depth, row * s.width
+        prefetch(features, source * s.depth)
+        prefetch(features, source * s.depth + s.depth - 1)
+        link, highest = link + 1, max(highest, source)
+    count = linked
+    if highest >= s.in_rows:  # Rare, and so kept out of the loop above.
+        count = 0
+        for link in range(linked):
+            pairs.inputs[count], pairs.outputs[count] = pairs.inputs[link], pairs.outputs[link]
+            count += pairs.inputs[link] < len(features)
+    return count, count < linked

@@ -13,12 +13,15 @@ from numba.extending import intrinsic
 
 from mmops.backends.cpu._runtime.jit import step
 from mmops.backends.cpu._runtime.memory import Array
-from mmops.backends.cpu._simd import LANES
+from mmops.backends.cpu._simd import LANES, prefetch
 from mmops.backends.cpu._simd.codegen import Builder, Context, Lowering, Signature, Type, Typer, Value, Values
 from mmops.backends.cpu._simd.matmul import Operands, emit_block, widest_block
-from mmops.backends.cpu._sparse.pairs import Pairs, Sizes, fetch_row
+from mmops.backends.cpu._sparse.pairs import Pairs, Sizes
 
 BLOCK = 6
+_AHEAD = 2 * BLOCK  # Pairs between the rows that are fetched and those that are multiplied.
+# What a list of pairs needs beyond its own, for this module and for `list_pairs`.
+SPARE_PAIRS = max(_AHEAD + BLOCK, LANES)
 
 
 def panel_widths(bits: int) -> list[int]:
@@ -28,18 +31,21 @@ def panel_widths(bits: int) -> list[int]:
 
 @intrinsic
 def _add_block(
-    typer: Typer, c: Type, c_rows: Type, a: Type, a_rows: Type, b: Type, walk: Type, panel: Type
+    typer: Typer, c: Type, c_rows: Type, a: Type, a_rows: Type, b: Type, lefts: Type, walk: Type, panel: Type
 ) -> Lowering:
     """Add a product to `panel` columns of `c`. `c_rows` and `a_rows` say where the block's rows start.
 
-    `walk` is a number of steps, which take the next column of `a` and the next `panel` floats of `b`; or
-    `Pairs`, which say how far along `a`'s rows and where in `b` each step reads.
+    `lefts` is added to the places in `c` and in `b`. `walk` is a number of steps, which take the next column
+    of `a` and the next `panel` floats of `b`; or `Pairs`, which say how far along `a`'s rows and where in `b`
+    each step reads.
     """
 
     def generate(context: Context, builder: Builder, _: Signature, args: Values) -> None:
-        c_data, c_starts, a_data, a_starts, b_data, path, columns = args
-        starts = cgutils.unpack_tuple(builder, c_starts), cgutils.unpack_tuple(builder, a_starts)
-        block, steps, lists = Operands(a, c_data, starts[0], a_data, starts[1], b_data), path, []
+        c_data, c_starts, a_data, a_starts, b_data, shifts, path, columns = args
+        c_left, b_left = cgutils.unpack_tuple(builder, shifts)
+        c_places = [builder.add(each, c_left) for each in cgutils.unpack_tuple(builder, c_starts)]
+        block = Operands(a, c_data, c_places, a_data, cgutils.unpack_tuple(builder, a_starts), b_data)
+        steps, lists = path, []
         if not isinstance(walk, types.Integer):
             make = context.make_array(walk[0])
             lists = [make(context, builder, each) for each in cgutils.unpack_tuple(builder, path)]
@@ -48,35 +54,45 @@ def _add_block(
 
             def places(k: Value, width: int = width) -> Values:
                 listed = [builder.load(builder.gep(each.data, [k])) for each in lists]
-                return listed or (k, builder.mul(k, k.type(width)))
+                along, start = listed or (k, builder.mul(k, k.type(width)))
+                return along, builder.add(b_left, start)
 
             with builder.if_then(builder.icmp_signed("==", columns, columns.type(width))):
                 emit_block(context, builder, block, width // LANES, steps, places)
 
-    return types.none(c, c_rows, a, a_rows, b, walk, types.intp), generate
+    return types.none(c, c_rows, a, a_rows, b, lefts, walk, types.intp), generate
 
 
 @step
 def _six(array: Array, at: int) -> tuple[int, ...]:
-    start = array[at : at + BLOCK]
-    return start[0], start[1], start[2], start[3], start[4], start[5]
+    first = array[np.uintp(at)], array[np.uintp(at + 1)], array[np.uintp(at + 2)]
+    return (*first, array[np.uintp(at + 3)], array[np.uintp(at + 4)], array[np.uintp(at + 5)])
+
+
+@step
+def _fetch_rows(features: Array, starts: tuple[int, ...], depth: int) -> None:
+    channel = 0
+    while channel < depth:
+        for start in starts:
+            prefetch(features, start + channel)
+        channel += LANES
 
 
 @step
 def add_products(output: Array, features: Array, panels: Array, pairs: Pairs, count: int, s: Sizes) -> None:
     """Add each pair's input row, times one tap's weight, to its output row.
 
-    `panels` is that weight as `(width / panel, depth, panel)`. `pairs` needs room for `BLOCK` more.
+    `panels` is that weight as `(width / panel, depth, panel)`.
     """
     for spare in range(count, count + BLOCK if count else 0):
         pairs.inputs[spare], pairs.outputs[spare] = pairs.inputs[count - 1], pairs.outputs[count - 1]
     for pair in range(0, count, BLOCK):
         inputs, outputs, column = _six(pairs.inputs, pair), _six(pairs.outputs, pair), 0
-        for ahead in range(pair + 2 * BLOCK, min(pair + 3 * BLOCK, count)):  # Into the first cache.
-            fetch_row(features, pairs.inputs[np.uintp(ahead)], s)
+        if pair + _AHEAD < count:
+            _fetch_rows(features, _six(pairs.inputs, pair + _AHEAD), s.depth)
         while column < s.width:
             _add_block(
-                output[column:], outputs, features, inputs, panels[column * s.depth :], s.depth, s.panel
+                output, outputs, features, inputs, panels, (column, column * s.depth), s.depth, s.panel
             )
             column += s.panel
 
@@ -103,10 +119,11 @@ def add_outer_products(
         rows = c[0] * s.width, c[1] * s.width, c[2] * s.width, c[3] * s.width, c[4] * s.width, c[5] * s.width
         is_short, column = s.depth - top <= 4 or BLOCK < s.depth - top <= 8, 0
         while column < s.width:
-            sums, upstream = grad_weight[column:], grad_output[column:]
             if is_short:
-                _add_block(sums, rows[:4], features, c[:4], upstream, pairs, s.panel)
+                _add_block(
+                    grad_weight, rows[:4], features, c[:4], grad_output, (column, column), pairs, s.panel
+                )
             else:
-                _add_block(sums, rows, features, c, upstream, pairs, s.panel)
+                _add_block(grad_weight, rows, features, c, grad_output, (column, column), pairs, s.panel)
             column += s.panel
         top += 4 if is_short else BLOCK
